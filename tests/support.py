@@ -1,0 +1,72 @@
+"""Helpers shared by the tests."""
+
+import contextlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import uffc_fast as uf
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
+
+
+def vectors(name):
+    return load_file(DATA / f"{name}.safetensors")
+
+
+def error(ours, theirs):
+    """RMS of the difference over the RMS of `theirs`; NaN if either is not finite."""
+    assert ours.shape == theirs.shape
+    ours, theirs = ours.detach().cpu().double(), theirs.detach().cpu().double()
+    return 0.0 if torch.equal(ours, theirs) else float((ours - theirs).norm() / theirs.norm())
+
+
+def assert_all_close(ours, theirs, tolerance):
+    assert ours.keys() == theirs.keys()
+    errors = {key: error(ours[key], theirs[key]) for key in theirs}
+    assert not {key: e for key, e in errors.items() if not e <= tolerance}
+
+
+def differentiate(module, x, grad, backend, autocast=None):
+    """The output, every gradient and every buffer after one pass on a back end."""
+    x = x.detach().requires_grad_()
+    module.zero_grad()
+    precision = torch.autocast(x.device.type, autocast) if autocast else contextlib.nullcontext()
+    with uf.use_backend(backend), precision:
+        out = module(x)
+    out.backward(grad.to(out))
+    grads = {name: p.grad.clone() for name, p in module.named_parameters()}
+    buffers = {name: b.clone() for name, b in module.named_buffers()}
+    return {"out": out.detach(), "x": x.grad, **grads, **buffers}
+
+
+def picture(width, height, seed=0):
+    """Coloured waves with a little grain, as uint8 [H, W, 3]."""
+    rng = np.random.default_rng(seed)
+    y, x = np.mgrid[:height, :width]
+    waves = [np.sin(x * a + y * b + c) for a, b, c in rng.uniform(0.05, 0.4, (3, 3))]
+    grain = rng.normal(0, 4, (height, width, 3))
+    return (128 + 90 * np.stack(waves, axis=2) + grain).clip(0, 255).astype(np.uint8)
+
+
+def photo_folder(folder, count=6, size=(56, 48)):
+    folder.mkdir(parents=True, exist_ok=True)
+    for i in range(count):
+        Image.fromarray(picture(*size, seed=i)).save(folder / f"photo{i}.png")
+    return folder
+
+
+def small_model(preset="tiny", **overrides):
+    """A narrow generator whose BatchNorm statistics are not the trivial ones."""
+    torch.manual_seed(0)
+    model = uf.create_model(preset, **{"width": 4, "blocks": 1, "size": 32, **overrides})
+    with torch.no_grad():
+        for _ in range(3):
+            model(torch.rand(2, 3, 32, 32), (torch.rand(2, 1, 32, 32) > 0.7).float())
+    return model.eval()

@@ -1,0 +1,50 @@
+"""Fourier-convolution inpainting (UFFC, LaMa, MAE-FAR) on fused kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from uffc_fast.errors import BackendError, InputError, TrainingError, UffcError
+
+if TYPE_CHECKING:
+    from uffc_fast.evaluation.evaluate import evaluate
+    from uffc_fast.inference.api import inpaint
+    from uffc_fast.models.generator import create_model
+    from uffc_fast.models.units import UnbiasedFourierUnit
+    from uffc_fast.ops import use_backend
+    from uffc_fast.training.run import train
+    from uffc_fast.weights.models import load, save
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `uffc --help` does not wait for torch.
+_HOMES = {
+    "UnbiasedFourierUnit": "models.units",
+    "create_model": "models.generator",
+    "evaluate": "evaluation.evaluate",
+    "inpaint": "inference.api",
+    "load": "weights.models",
+    "save": "weights.models",
+    "train": "training.run",
+    "use_backend": "ops",
+}
+__all__ = [
+    "BackendError",
+    "InputError",
+    "TrainingError",
+    "UffcError",
+    "UnbiasedFourierUnit",
+    "create_model",
+    "evaluate",
+    "inpaint",
+    "load",
+    "save",
+    "train",
+    "use_backend",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]

@@ -1,0 +1,17 @@
+"""Errors that a user can act on. The command line prints them without a traceback."""
+
+
+class UffcError(Exception):
+    """Base of every error raised for a cause outside the package."""
+
+
+class InputError(UffcError, ValueError):
+    """A file, setting or argument cannot be used."""
+
+
+class BackendError(UffcError, RuntimeError):
+    """A back end that was asked for by name cannot run."""
+
+
+class TrainingError(UffcError, RuntimeError):
+    """A run cannot go on."""

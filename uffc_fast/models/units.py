@@ -1,0 +1,81 @@
+"""The two Fourier units: UFFC (Chu et al., ICCV 2023) and LaMa's (Suvorov et al., WACV 2022)."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from uffc_fast import ops
+from uffc_fast.errors import InputError
+from uffc_fast.models.layers import BatchNorm, Conv
+
+# Our parameter names, and the UFFC authors'.
+ORIGINAL_KEYS = {
+    "position": "locMap",
+    "range_weight": "conv_layer_down55.weight",
+    "inverse_weight": "conv_layer_down55_shift.weight",
+    "skip_logit": "lambda_base",
+}
+
+
+class UnbiasedFourierUnit(nn.Module):
+    """[B, C, H, W] -> the same, for any H >= 3 and W >= 4.
+
+    The position map is stored for inputs of `size`, and resampled for others. The keyword
+    switches are the paper's ablations.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        size: tuple[int, int] = (32, 32),
+        range_kernel: int = 3,
+        *,
+        range_transform: bool = True,
+        position_map: bool = True,
+        dynamic_skip: bool = True,
+        adaclip: bool = True,
+    ) -> None:
+        super().__init__()
+        if channels < 1 or range_kernel not in (1, 3) or size[0] < 3 or size[1] < 4:
+            raise InputError(
+                "the unit needs channels >= 1, size >= (3, 4) and range_kernel 1 or 3, "
+                f"not {channels}, {size} and {range_kernel}"
+            )
+        shape = (2 * channels + position_map, 2 * channels)
+        self.position = nn.Parameter(torch.empty(size[0], size[1] // 2 + 1).uniform_()) if position_map else None
+        self.range_weight = Conv(*shape, range_kernel if range_transform else 1).weight
+        self.inverse_weight = Conv(*shape, 3).weight if range_transform else None
+        self.skip_logit = nn.Parameter(torch.zeros(())) if dynamic_skip else None
+        self.adaclip = adaclip
+
+    @classmethod
+    def from_original(cls, state_dict: Mapping[str, Tensor]) -> "UnbiasedFourierUnit":
+        """From the authors' state dict, in its type and on its device."""
+        if missing := [key for key in ORIGINAL_KEYS.values() if key not in state_dict]:
+            raise InputError(f"not a UFFC unit's state dict: it lacks {', '.join(missing)}")
+        state = {ours: state_dict[theirs] for ours, theirs in ORIGINAL_KEYS.items()}
+        try:
+            (rows, columns), weight = state["position"].shape, state["range_weight"]
+            unit = cls(len(weight) // 2, (rows, 2 * columns - 2), weight.shape[-1]).to(weight)
+            unit.load_state_dict(state)
+        except (ValueError, RuntimeError) as error:
+            raise InputError(f"the unit's tensors do not fit together: {error}") from error
+        return unit
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.unbiased_unit(
+            x, self.position, self.range_weight, self.inverse_weight, self.skip_logit, self.adaclip
+        )
+
+
+class FourierUnit(nn.Module):
+    """LaMa's unit; with `kernel` 3, the UFFC paper's inflated one."""
+
+    def __init__(self, channels: int, kernel: int = 1) -> None:
+        super().__init__()
+        self.conv = Conv(2 * channels, 2 * channels, kernel)
+        self.norm = BatchNorm(2 * channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.ffc_unit(x, self.conv.weight, self.norm)

@@ -1,0 +1,20 @@
+"""The operations that the models are made of, each on the back end in force."""
+
+from uffc_fast.ops.backends import use_backend
+from uffc_fast.ops.ffc import ffc_unit
+from uffc_fast.ops.frozen import frozen_convolve
+from uffc_fast.ops.layers import Activation, convolve, norm_relu, value
+from uffc_fast.ops.recompute import recomputed
+from uffc_fast.ops.unit import unbiased_unit
+
+__all__ = [
+    "Activation",
+    "convolve",
+    "ffc_unit",
+    "frozen_convolve",
+    "norm_relu",
+    "recomputed",
+    "unbiased_unit",
+    "use_backend",
+    "value",
+]

@@ -1,0 +1,110 @@
+"""Which back end is in force, and whether it can run."""
+
+import contextlib
+import functools
+import importlib
+import os
+import shutil
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from uffc_fast.errors import BackendError
+from uffc_fast.hardware import pick_device
+from uffc_fast.ops.auto import Auto, Verdicts
+from uffc_fast.ops.primitives import Primitives
+from uffc_fast.ops.torch_primitives import TORCH
+
+BACKENDS = ("auto", "reference", "torch", "triton", "cuda")
+KERNEL_BACKENDS = ("triton", "cuda")
+
+# Process-wide, since autograd recomputes blocks on threads of its own.
+_current = "auto"
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run the enclosed forward passes, and later their backward passes, on one back end."""
+    global _current  # noqa: PLW0603
+    if name not in BACKENDS:
+        raise BackendError(f"unknown back end {name!r}; choose from {', '.join(BACKENDS)}")
+    if name in KERNEL_BACKENDS:
+        _load(name, pick_device())
+    previous, _current = _current, name
+    try:
+        yield
+    finally:
+        _current = previous
+
+
+def current() -> str:
+    return _current
+
+
+def extension() -> ModuleType:
+    return importlib.import_module("uffc_fast._cuda")
+
+
+def _triton_obstacle(device: torch.device) -> str | None:
+    try:
+        triton = importlib.import_module("triton")
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    if triton.knobs.runtime.interpret:
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return "it needs an NVIDIA GPU, or TRITON_INTERPRET=1"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        return f"this card is sm_{major}{minor}, and the kernels need sm_80 or later"
+    if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
+        return "Triton needs a C compiler, and none is on the PATH"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python.h: install Python's development headers"
+    return None
+
+
+def obstacle(name: str, device: torch.device) -> str | None:
+    """Why a back end cannot run on a device, or None if it can."""
+    if name == "cuda":
+        try:
+            module = extension()
+        except ImportError as error:
+            return f"the extension is not built ({error}); reinstall with nvcc on the PATH"
+        if device.type != module.device_type:
+            return "it needs an NVIDIA GPU"
+        return _triton_obstacle(device) or module.obstacle(device.index or 0) or None
+    return _triton_obstacle(device) if name == "triton" else None
+
+
+@functools.cache
+def _load(name: str, device: torch.device) -> Primitives:
+    if reason := obstacle(name, device):
+        raise BackendError(f"the {name} back end cannot run on {device}: {reason}")
+    from uffc_fast.ops.kernel_primitives import KernelPrimitives
+
+    return KernelPrimitives(extension() if name == "cuda" else None)
+
+
+@functools.cache
+def _auto(device: torch.device, training: bool) -> Primitives:
+    def candidates() -> dict[str, Primitives]:
+        return {n: _load(n, device) for n in KERNEL_BACKENDS if obstacle(n, device) is None}
+
+    return cast(Primitives, Auto(candidates, Verdicts.of(device), training))
+
+
+def primitives(name: str, x: Tensor, training: bool) -> Primitives:
+    """The primitives that back end `name` uses for tensors like `x`."""
+    if name in KERNEL_BACKENDS:
+        if x.dtype == torch.float64:
+            raise BackendError(f"the {name} back end has no float64; use torch or reference")
+        return _load(name, x.device)
+    if name == "auto" and x.is_cuda and x.dtype != torch.float64:
+        return _auto(x.device, training)
+    return TORCH

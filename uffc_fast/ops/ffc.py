@@ -1,0 +1,62 @@
+"""LaMa's Fourier unit, on the same primitives as the unbiased one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from uffc_fast.ops import backends, reference
+from uffc_fast.ops.calling import compute_dtype, needs_grad, opaque, spectrum_unit
+from uffc_fast.ops.layers import convolve, norm_relu
+from uffc_fast.ops.primitives import nchw, nhwc
+
+
+@opaque
+def _transform(
+    backend: str,
+    x: Tensor,
+    inverse: bool,
+    width: int,
+    dtype: torch.dtype,
+    scale: float,
+    adjoint: bool,
+    training: bool,
+) -> Tensor:
+    p = backends.primitives(backend, x, training)
+    if inverse:
+        return p.image(x, width, dtype, scale, 0.5 if adjoint else 1.0)
+    return p.spectrum(x, dtype, scale, 2.0 if adjoint else 1.0)
+
+
+class _Transform(torch.autograd.Function):
+    """Either real FFT. Each one's backward is the other, with its inner columns reweighted."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        inverse: bool,
+        width: int,
+        dtype: torch.dtype,
+        scale: float,
+        training: bool,
+    ) -> Tensor:
+        ctx.backend, ctx.adjoint = backends.current(), (not inverse, width, x.dtype, scale)
+        return _transform(ctx.backend, x, inverse, width, dtype, scale, False, training)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x = _transform(ctx.backend, grad.contiguous(), *ctx.adjoint, True, True)
+        return grad_x, None, None, None, None, None
+
+
+def ffc_unit(x: Tensor, weight: Tensor, norm: nn.BatchNorm2d) -> Tensor:
+    if backends.current() == "reference":
+        return reference.ffc_unit(x, weight, norm)
+    dtype, width, training = compute_dtype(x), x.shape[3], needs_grad(x, weight)
+    unit = spectrum_unit(dtype, x.shape[2], width)
+    spectrum = nchw(_Transform.apply(nhwc(x), False, width, dtype, 1 / unit, training))
+    y = norm_relu(convolve(spectrum, weight), norm, unit=unit).value
+    return nchw(_Transform.apply(nhwc(y), True, width, x.dtype, unit, training))

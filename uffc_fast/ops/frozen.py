@@ -1,0 +1,50 @@
+"""A frozen convolution, whose input gradient needs one bit for each output and nothing else."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from uffc_fast.ops import backends
+from uffc_fast.ops.calling import literal, needs_grad
+from uffc_fast.ops.primitives import nchw, nhwc
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Tensor | None, conv: nn.Conv2d, relu: bool) -> Tensor:
+        ctx.primitives = backends.primitives(backends.current(), x, True)
+        ctx.conv, ctx.size = conv, x.shape[2:]
+        out, signs = conv(x), None
+        if relu:
+            skip = None if residual is None else nhwc(residual)
+            out, signs = ctx.primitives.relu_signs(nhwc(out), skip)
+            out = nchw(out)
+        ctx.save_for_backward(signs)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (signs,), conv = ctx.saved_tensors, ctx.conv
+        if signs is not None:
+            grad = nchw(ctx.primitives.gate(nhwc(grad), signs))
+        reach = conv.dilation[0] * (conv.kernel_size[0] - 1) + 1
+        extra = [(size + 2 * conv.padding[0] - reach) % conv.stride[0] for size in ctx.size]
+        grad_x = F.conv_transpose2d(
+            grad, conv.weight, None, conv.stride, conv.padding, extra, 1, conv.dilation
+        )
+        return grad_x, grad if ctx.needs_input_grad[1] else None, None, None
+
+
+def frozen_convolve(
+    x: Tensor, conv: nn.Conv2d, relu: bool = True, residual: Tensor | None = None
+) -> Tensor:
+    """ReLU(conv(x) + residual), or conv(x) alone, in the weights' type."""
+    x = x.to(conv.weight.dtype)
+    if needs_grad(x) and not literal() and conv.out_channels % 8 == 0:
+        return _Frozen.apply(x, residual, conv, relu)
+    out = conv(x) if residual is None else conv(x).add_(residual)
+    return out.relu_() if relu else out

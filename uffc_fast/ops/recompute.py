@@ -1,0 +1,35 @@
+"""Trading a second forward pass for the memory that a part of a network would keep."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from uffc_fast.ops import backends
+
+
+def recomputed(module: nn.Module, *inputs: Any) -> Any:
+    """`module(*inputs)`, run again in the backward pass without moving BatchNorm's statistics."""
+    backend = backends.current()
+
+    @contextlib.contextmanager
+    def second_pass() -> Iterator[None]:
+        momenta = {m: m.momentum for m in module.modules() if isinstance(m, nn.BatchNorm2d)}
+        for norm in momenta:
+            norm.momentum = 0.0
+        try:
+            with backends.use_backend(backend):
+                yield
+        finally:
+            for norm, momentum in momenta.items():
+                norm.momentum = momentum
+
+    return checkpoint(
+        module,
+        *inputs,
+        use_reentrant=False,
+        preserve_rng_state=False,
+        context_fn=lambda: (contextlib.nullcontext(), second_pass()),
+    )

@@ -1,0 +1,81 @@
+"""The published steps, literally, in plain PyTorch: the oracle and the baseline.
+
+Under autocast only the convolutions run in half precision. Nothing here is tuned.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uffc_fast.ops.primitives import CLIP_MARGIN, Window, wide
+
+
+def convolve(x: Tensor, weight: Tensor, window: Window) -> Tensor:
+    if window.transposed:
+        return F.conv_transpose2d(x, weight, stride=2, padding=1, output_padding=1)
+    pad = window.padding(weight)
+    if pad:
+        x = F.pad(x, (pad,) * 4, mode="reflect")
+    return F.conv2d(x, weight, stride=window.stride, dilation=window.dilation)
+
+
+def norm_relu(x: Tensor, norm: nn.BatchNorm2d) -> Tensor:
+    return F.relu(norm(x))
+
+
+def _spectrum(x: Tensor) -> Tensor:
+    """[B, C, H, W] -> [B, 2C, H, W // 2 + 1], real and imaginary parts interleaved."""
+    s = torch.fft.rfft2(x.to(wide(x.dtype)), norm="ortho")
+    return torch.stack((s.real, s.imag), dim=2).flatten(1, 2)
+
+
+def _image(spectrum: Tensor, size: torch.Size) -> Tensor:
+    pairs = spectrum.to(wide(spectrum.dtype)).unflatten(1, (-1, 2))
+    s = torch.complex(pairs[:, :, 0], pairs[:, :, 1])
+    if s.device.type == "cpu":
+        return torch.fft.irfft2(s, s=size, norm="ortho")
+    # cuFFT's result is undefined unless the outer columns are Hermitian. One axis at a time,
+    # that means real after the transform along H.
+    s = torch.fft.ifft(s, dim=-2, norm="ortho")
+    inner = 2 * torch.arange(s.shape[-1], device=s.device) % size[1] != 0
+    return torch.fft.irfft(torch.complex(s.real, s.imag * inner), n=size[1], norm="ortho")
+
+
+def _append(spectrum: Tensor, position: Tensor | None) -> Tensor:
+    if position is None:
+        return spectrum
+    plane = position.to(spectrum.dtype).expand(spectrum.shape[0], 1, -1, -1)
+    return torch.cat((spectrum, plane), dim=1)
+
+
+def unbiased_unit(
+    x: Tensor,
+    position: Tensor | None,
+    range_weight: Tensor,
+    inverse_weight: Tensor | None,
+    skip_logit: Tensor | None,
+    clip: bool,
+) -> Tensor:
+    s = _spectrum(x)
+    y = F.relu(convolve(_append(s, position), range_weight, Window()))
+    if inverse_weight is not None:
+        half = x.shape[-2] // 2
+        rolled = None if position is None else position.roll(half, -2)
+        y = convolve(_append(y.roll(half, -2), rolled), inverse_weight, Window(dilation=2))
+        y = y.roll(-half, -2)
+    if skip_logit is not None:
+        skip = torch.sigmoid(skip_logit)
+        y = skip * s + (1 - skip) * y.to(s.dtype)
+    z = _image(y, x.shape[-2:])
+    if clip:
+        image, dims = x.to(z.dtype), (1, 2, 3)
+        z = z - z.mean(dims, keepdim=True) + image.mean(dims, keepdim=True)
+        low = image.detach().amin(dims, keepdim=True) - CLIP_MARGIN
+        high = image.detach().amax(dims, keepdim=True) + CLIP_MARGIN
+        z = z.clamp(low, high)
+    return z.to(x.dtype)
+
+
+def ffc_unit(x: Tensor, weight: Tensor, norm: nn.BatchNorm2d) -> Tensor:
+    y = norm_relu(convolve(_spectrum(x), weight, Window()), norm)
+    return _image(y, x.shape[-2:]).to(x.dtype)

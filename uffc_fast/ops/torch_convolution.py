@@ -1,0 +1,147 @@
+"""Reflect-padded convolutions from library calls, in channels-last."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uffc_fast.ops.primitives import Window, nchw, nhwc, wide
+
+
+def _mirrored(x: Tensor, dim: int, start: int, count: int) -> Tensor:
+    strip = x.narrow(dim, start, count)
+    return strip if count == 1 else strip.flip(dim)
+
+
+def _pad(x: Tensor, pad: int, roll: int) -> Tensor:
+    """Roll and reflect in one copy. `F.pad` would leave channels-last on CUDA."""
+    if not pad:
+        return x
+    b, h, w, c = x.shape
+    out = x.new_empty(b, h + 2 * pad, w + 2 * pad, c)
+    middle = out[:, :, pad:-pad]
+    middle[:, pad + roll : -pad] = x[:, : h - roll]
+    if roll:
+        middle[:, pad : pad + roll] = x[:, h - roll :]
+    for part, dim, size in ((middle, 1, h), (out, 2, w)):
+        part.narrow(dim, 0, pad).copy_(_mirrored(part, dim, pad + 1, pad))
+        part.narrow(dim, size + pad, pad).copy_(_mirrored(part, dim, size - 1, pad))
+    return out
+
+
+def _fold(grad: Tensor, pad: int, roll: int) -> Tensor:
+    """The adjoint of `_pad`. It overwrites `grad`."""
+    if not pad:
+        return grad
+    for dim in (1, 2):
+        size = grad.shape[dim] - 2 * pad
+        grad.narrow(dim, pad + 1, pad).add_(_mirrored(grad, dim, 0, pad))
+        grad.narrow(dim, size - 1, pad).add_(_mirrored(grad, dim, size + pad, pad))
+        grad = grad.narrow(dim, pad, size)
+    return _roll(grad, -roll)
+
+
+def _roll(x: Tensor, rows: int) -> Tensor:
+    return torch.cat((x[:, -rows:], x[:, :-rows]), dim=1) if rows else x.contiguous()
+
+
+def _taps(position: Tensor, weight: Tensor, window: Window) -> Tensor:
+    """[k * k, H * W]: the position map under each tap, in rolled order."""
+    padded = _pad(position[None, :, :, None], window.padding(weight), window.roll(len(position)))
+    return F.unfold(nchw(padded), weight.shape[-1], dilation=window.dilation)[0]
+
+
+def _grouping(weight: Tensor, width: int, window: Window) -> int:
+    """How many neighbouring outputs of a row to compute as the channels of one pixel.
+
+    Matrix units want 16 outputs or more, and the head has 3. In channels-last the regrouping is
+    a view, so only the weight changes.
+    """
+    thin = weight.shape[0] <= 4 and weight.shape[-1] == 7 and window == Window()
+    return 8 if thin and width % 8 == 0 else 1
+
+
+def _spread(weight: Tensor, group: int) -> Tensor:
+    """[N, K, k, k] -> [group * N, K, k, k + group - 1]: copy i is shifted right by i."""
+    return torch.cat([F.pad(weight, (i, group - 1 - i)) for i in range(group)])
+
+
+def _library_weight(weight: Tensor, x: Tensor, window: Window, group: int) -> Tensor:
+    if group > 1:
+        weight = _spread(weight, group)
+    if not window.transposed:
+        weight = weight[:, : x.shape[-1]]
+    return nchw(nhwc(weight.to(x.dtype)))
+
+
+def _geometry(window: Window, group: int) -> tuple[list[int], list[int], list[int], bool, list[int]]:
+    """Stride, padding, dilation, transposition and output padding, as ATen takes them."""
+    if window.transposed:
+        return [2, 2], [1, 1], [1, 1], True, [1, 1]
+    return [window.stride, window.stride * group], [0, 0], [window.dilation] * 2, False, [0, 0]
+
+
+def convolve(
+    x: Tensor, weight: Tensor, position: Tensor | None, window: Window, relu: bool
+) -> Tensor:
+    roll, group = window.roll(x.shape[1]), _grouping(weight, x.shape[2], window)
+    padded = x if window.transposed else _pad(x, window.padding(weight), roll)
+    kernel = _library_weight(weight, x, window, group)
+    out = nhwc(torch.convolution(nchw(padded), kernel, None, *_geometry(window, group), 1))
+    del padded
+    if group > 1:
+        out = out.view(*x.shape[:3], -1)
+    if position is not None:
+        dtype = wide(x.dtype)
+        bias = _taps(position.to(dtype), weight, window).T @ weight[:, -1].flatten(1).T.to(dtype)
+        out += bias.to(out.dtype).view(out.shape[1:])
+    return _roll(out.relu_() if relu else out, -roll)
+
+
+def _position_backward(
+    grad: Tensor, weight: Tensor, position: Tensor, window: Window
+) -> tuple[Tensor, Tensor]:
+    """Gradients of the weight's last input channel and of the map. `grad` is in rolled order."""
+    dtype, pad, k = wide(grad.dtype), window.padding(weight), weight.shape[-1]
+    h, w = position.shape
+    total = grad.sum(0, dtype=dtype).flatten(0, 1)
+    grad_weight = (_taps(position.to(dtype), weight, window) @ total).T
+    grad_taps = weight[:, -1].flatten(1).T.to(dtype) @ total.T
+    padded = F.fold(grad_taps[None], (h + 2 * pad, w + 2 * pad), k, dilation=window.dilation)
+    grad_position = _fold(nhwc(padded), pad, window.roll(h)).view(h, w)
+    return grad_weight.reshape(-1, k, k), grad_position.to(position.dtype)
+
+
+def convolve_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    position: Tensor | None,
+    window: Window,
+    gated: bool,
+    input_grad: bool,
+) -> tuple[Tensor | None, Tensor, Tensor | None]:
+    roll, group = window.roll(x.shape[1]), _grouping(weight, x.shape[2], window)
+    pad = 0 if window.transposed else window.padding(weight)
+    grad = _roll(grad, roll)
+    grad_x, grad_kernel, _ = torch.ops.aten.convolution_backward(
+        nchw(grad.view(*grad.shape[:2], -1, group * grad.shape[3])),
+        nchw(_pad(x, pad, roll)),
+        _library_weight(weight, x, window, group),
+        None,
+        *_geometry(window, group),
+        1,
+        [input_grad, True, False],
+    )
+    if input_grad:
+        grad_x = _fold(nhwc(grad_x), pad, roll)
+        if gated:
+            torch.ops.aten.threshold_backward.grad_input(grad_x, x, 0, grad_input=grad_x)
+    if group > 1:
+        k, copies = weight.shape[-1], grad_kernel.to(weight.dtype).chunk(group)
+        grad_kernel = torch.stack([part[..., i : i + k] for i, part in enumerate(copies)]).sum(0)
+    grad_weight = torch.empty_like(weight, memory_format=torch.channels_last)
+    grad_weight[:, : grad_kernel.shape[1]] = grad_kernel
+    grad_position = None
+    if position is not None:
+        grad_weight[:, -1], grad_position = _position_backward(grad, weight, position, window)
+    return grad_x if input_grad else None, grad_weight, grad_position

@@ -1,0 +1,1 @@
+"""Model files, and importers for those of other projects."""

@@ -1,0 +1,126 @@
+"""LaMa's key layout, in both directions."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from uffc_fast.errors import InputError
+from uffc_fast.models.config import MIN_SIDE, STRIDE, ModelConfig
+from uffc_fast.models.generator import Generator
+from uffc_fast.models.units import ORIGINAL_KEYS
+from uffc_fast.weights.tensors import State, check_shapes, fill, under
+
+_STEM = "1.ffc.convl2l.weight"
+_UNIT = "5.conv1.ffc.convg2g.fu."
+_UNUSED = re.compile(r"num_batches_tracked$|\.fu\.norm\.")
+_LAYER = {
+    "from_local": ["ffc.convl2l", "ffc.convl2g"],
+    "global_to_local": ["ffc.convg2l"],
+    "reduce.conv": ["ffc.convg2g.conv1.0"],
+    "reduce.norm": ["ffc.convg2g.conv1.1"],
+    "unit.conv": ["ffc.convg2g.fu.conv_layer"],
+    "unit.norm": ["ffc.convg2g.fu.bn"],
+    "unit": ["ffc.convg2g.fu"],
+    "expand": ["ffc.convg2g.conv2"],
+    "local_norm": ["bn_l"],
+    "global_norm": ["bn_g"],
+}
+
+
+def _modules(blocks: int) -> dict[str, list[str]]:
+    """Each of our modules and LaMa's: two where ours holds a local and a global part as one."""
+    names = {"decoder.head": [f"{blocks + 16}"]}
+    for i in range(4):
+        sides = "lg" if i == 3 else "l"
+        names[f"encoder.stages.{i}.conv"] = [f"{i + 1}.ffc.convl2{side}" for side in sides]
+        names[f"encoder.stages.{i}.norm"] = [f"{i + 1}.bn_{side}" for side in sides]
+    for i in range(blocks):
+        for ours, theirs in (("first", "conv1"), ("second", "conv2")):
+            for part, originals in _LAYER.items():
+                names[f"blocks.{i}.{ours}.{part}"] = [f"{i + 5}.{theirs}.{o}" for o in originals]
+    for i in range(3):
+        names[f"decoder.stages.{i}.conv"] = [f"{blocks + 6 + 3 * i}"]
+        names[f"decoder.stages.{i}.norm"] = [f"{blocks + 7 + 3 * i}"]
+    return names
+
+
+def _keys(model: Generator) -> dict[str, list[str]]:
+    modules, keys = _modules(model.config.blocks), {}
+    for key in model.state_dict():
+        module, _, leaf = key.rpartition(".")
+        keys[key] = [f"{theirs}.{ORIGINAL_KEYS.get(leaf, leaf)}" for theirs in modules[module]]
+    return keys
+
+
+def _split(model: Generator) -> State:
+    state, parts = model.state_dict(), {}
+    for key, theirs in _keys(model).items():
+        tensor = state[key]
+        pieces = tensor.tensor_split([len(tensor) // 4]) if len(theirs) == 2 else [tensor]
+        parts.update(zip(theirs, pieces, strict=True))
+    return parts
+
+
+def _generator_part(state: Mapping[str, Tensor], source: object) -> State:
+    prefixes = [k.removesuffix(_STEM) for k in state if k == _STEM or k.endswith(f".{_STEM}")]
+    if len(prefixes) > 1:  # LaMa's trainer may keep an average beside the generator
+        prefixes = [p for p in prefixes if "generator" in p.split(".")] or prefixes
+    if len(prefixes) > 1:
+        raise InputError(f"{source} holds several generators, under {', '.join(prefixes)}")
+    if not prefixes:
+        sample = f"its keys start with {next(iter(state))!r}" if state else "it holds no tensors"
+        raise InputError(f"{source} is not a LaMa or UFFC generator: {sample}")
+    return {k: t for k, t in under(state, prefixes[0]).items() if not _UNUSED.search(k)}
+
+
+def _architecture(state: State) -> ModelConfig:
+    blocks = sum(key.endswith(".conv1.bn_g.weight") for key in state)
+    width = len(state[_STEM])
+    if _UNIT + "locMap" not in state:
+        inflated = state[_UNIT + "conv_layer.weight"].shape[-1] == 3
+        return ModelConfig("inflated-ffc" if inflated else "ffc", width, blocks, equalize=False)
+    rows, columns = state[_UNIT + "locMap"].shape
+    return ModelConfig(
+        *("uffc", width, blocks, state[_UNIT + ORIGINAL_KEYS["range_weight"]].shape[-1]),
+        equalize=False,
+        size=max(MIN_SIDE, STRIDE * rows),
+        position_size=(rows, 2 * columns - 2),
+    )
+
+
+def from_lama(state: Mapping[str, Tensor], source: object) -> Generator:
+    """The generator in `state`, under any prefix, with either unit."""
+    theirs = _generator_part(state, source)
+    try:
+        config = _architecture(theirs)
+    except (LookupError, ValueError, TypeError) as error:
+        raise InputError(f"{source} is not a whole LaMa or UFFC generator: {error}") from error
+    with torch.device("meta"):
+        model = Generator(config)
+    check_shapes(_split(model), theirs, source)
+    ours = {
+        key: torch.cat([theirs[p] for p in parts]) if len(parts) == 2 else theirs[parts[0]]
+        for key, parts in _keys(model).items()
+    }
+    fill(model, ours, source)
+    return model
+
+
+def to_lama(model: Generator) -> State:
+    config = model.config
+    if config.unit != "ffc":
+        raise InputError(f"LaMa's tools cannot run the {config.unit} unit; export to .onnx")
+    if config.equalize:
+        raise InputError(
+            "this model was trained with statistical equalization, which LaMa's layout cannot "
+            "hold, and it would fill holes wrongly without it; export to .onnx"
+        )
+    state = {
+        f"generator.model.{key}": tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for key, tensor in _split(model).items()
+    }
+    for key in [key for key in state if key.endswith("running_mean")]:
+        state[key.replace("running_mean", "num_batches_tracked")] = torch.tensor(0)
+    return state

@@ -1,0 +1,104 @@
+"""The frozen networks: a ResNet and a masked autoencoder."""
+
+import json
+import re
+from dataclasses import asdict, fields
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uffc_fast.errors import InputError
+from uffc_fast.models.mae import GRID, PATCH, Mae, MaeConfig
+from uffc_fast.models.resnet import FrozenResNet
+from uffc_fast.settings import updated
+from uffc_fast.weights import tensors
+from uffc_fast.weights.models import AVERAGE
+from uffc_fast.weights.sources import locate
+
+RESNET = "timm/resnet50.a1_in1k"
+MAE = "facebook/vit-mae-base"
+
+# transformers' ViTMAE keys -> ours, applied in order.
+_MAE_KEYS = [
+    (r"^vit\.embeddings\.cls_token", "class_token"),
+    (r"^vit\.embeddings\.position_embeddings", "positions"),
+    (r"^vit\.embeddings\.patch_embeddings\.projection", "embed"),
+    (r"^vit\.encoder\.layer", "layers"),
+    (r"^vit\.layernorm", "norm"),
+    (r"^decoder\.decoder_pos_embed", "decoder_positions"),
+    (r"^decoder\.decoder_pred", "pixels"),
+    (r"^decoder\.", ""),
+    (r"layernorm_before", "attention_norm"),
+    (r"layernorm_after", "mlp_norm"),
+    (r"attention\.attention\.", ""),
+    (r"attention\.output\.dense", "project"),
+    (r"intermediate\.dense", "expand"),
+    (r"output\.dense", "reduce"),
+]
+
+
+def load_resnet(source: str) -> FrozenResNet:
+    """From timm's or torchvision's ResNet, or LaMa's ADE20K encoder."""
+    state, _ = tensors.read(locate(source))
+    last = "layer4.0.conv1.weight"
+    prefix = next((key.removesuffix(last) for key in state if key.endswith(last)), "")
+    try:
+        network = FrozenResNet(tensors.under(state, prefix))
+        network(torch.zeros(1, 3, 16, 16))
+    except (KeyError, RuntimeError) as error:
+        raise InputError(
+            f"{source} is not a plain ResNet with timm's, torchvision's or ADE20K's keys: {error}"
+        ) from error
+    return network
+
+
+def _fit_positions(positions: Tensor) -> Tensor:
+    """The patches' embeddings resized to the 16x16 grid, as transformers does it."""
+    side = round((positions.shape[1] - 1) ** 0.5)
+    grid = positions[:, 1:].float().unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    grid = F.interpolate(grid, (GRID, GRID), mode="bicubic")
+    return torch.cat((positions[:, :1], grid.flatten(2).transpose(1, 2)), dim=1)
+
+
+def _from_transformers(theirs: tensors.State) -> tensors.State:
+    state = {}
+    for key, tensor in theirs.items():
+        ours = key
+        for pattern, replacement in _MAE_KEYS:
+            ours = re.sub(pattern, replacement, ours)
+        state[ours] = tensor
+    for key in [key for key in state if ".query." in key]:
+        parts = [state.pop(key.replace("query", name)) for name in ("query", "key", "value")]
+        state[key.replace("query", "qkv")] = torch.cat(parts)
+    if state["embed.weight"].shape[-1] != PATCH:
+        raise ValueError(f"its patches are not {PATCH} px")
+    state["embed.weight"] = state["embed.weight"].permute(0, 2, 3, 1).flatten(1)
+    for key in ("positions", "decoder_positions"):
+        state[key] = _fit_positions(state[key])
+    return state
+
+
+def load_mae(source: str) -> Mae:
+    """From transformers' `ViTMAEForPreTraining`, or from the result of `uffc train-mae`."""
+    path = locate(source)
+    state, header = tensors.read(path)
+    try:
+        if header:
+            settings = header["mae"]
+            state = tensors.under(state, AVERAGE) if "step" in header else state
+        else:
+            state, beside = _from_transformers(state), path.with_name("config.json")
+            settings = json.loads(beside.read_bytes()) if beside.exists() else {}
+    except (KeyError, ValueError) as error:
+        raise InputError(f"{source} is not a ViT-MAE with its decoder: {error}") from error
+    known = {field.name for field in fields(MaeConfig)}
+    with torch.device("meta"):
+        mae = Mae(updated(MaeConfig(), {k: v for k, v in settings.items() if k in known}))
+    tensors.fill(mae, state, source)
+    return mae.requires_grad_(False).eval()
+
+
+def save_mae(mae: Mae, path: Path) -> None:
+    tensors.write(path, mae.state_dict(), {"mae": asdict(mae.config)})

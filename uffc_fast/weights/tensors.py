@@ -1,0 +1,113 @@
+"""Reading and writing files of named tensors."""
+
+import json
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from uffc_fast.errors import InputError
+from uffc_fast.files import atomic_write
+from uffc_fast.weights.pickles import read_archive
+
+FORMAT_VERSION = 1
+_FORMAT = "uffc-fast"
+
+State = dict[str, Tensor]
+
+
+def write(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    """A safetensors file whose metadata holds the format version and each of `header` as JSON."""
+    metadata = {key: json.dumps(item) for key, item in header.items()}
+    metadata |= {"format": _FORMAT, "format_version": str(FORMAT_VERSION)}
+    plain = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    with atomic_write(path) as temporary:
+        temporary.touch()
+        mode = temporary.stat().st_mode
+        try:
+            safetensors.torch.save_file(plain, temporary, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from error
+        temporary.chmod(mode)  # safetensors ignores the umask
+
+
+def _read_safetensors(path: Path) -> tuple[State, dict[str, Any]]:
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = dict(file.metadata() or {})
+        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    if metadata.pop("format", None) != _FORMAT:
+        return tensors, {}
+    version = int(metadata.pop("format_version"))
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade uffc-fast"
+        )
+    return tensors, {key: json.loads(text) for key, text in metadata.items()}
+
+
+def flattened(state: Any, prefix: str = "") -> State:
+    if isinstance(state, Mapping):
+        parts = (flattened(item, f"{prefix}{key}.") for key, item in state.items())
+        return {key: tensor for part in parts for key, tensor in part.items()}
+    return {prefix[:-1]: state} if isinstance(state, Tensor) else {}
+
+
+def read(path: Path) -> tuple[State, dict[str, Any]]:
+    """The tensors of a safetensors, PyTorch or TorchScript file, and our header if it has one."""
+    with path.open("rb") as file:
+        start = file.read(16)
+    try:
+        if start[8:9] == b"{":
+            return _read_safetensors(path)
+        if start.startswith(b"PK"):
+            return read_archive(path), {}
+        if start.startswith(b"\x80"):  # the format of PyTorch before 1.6
+            return flattened(torch.load(path, map_location="cpu", weights_only=True)), {}
+    except pickle.UnpicklingError as error:
+        raise InputError(f"{path} is damaged, or a pickle that holds more than tensors") from error
+    except ValueError as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    except Exception as error:  # each reader has its own errors for a damaged file
+        raise InputError(f"{path} is truncated or damaged ({error}); fetch it again") from error
+    if start.startswith(b"version https://"):
+        raise InputError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    what = "not a safetensors, PyTorch or TorchScript file" if start else "empty"
+    raise InputError(f"{path} is {what}")
+
+
+def under(state: Mapping[str, Tensor], prefix: str) -> State:
+    return {k.removeprefix(prefix): t for k, t in state.items() if k.startswith(prefix)}
+
+
+def check_shapes(expected: Mapping[str, Any], found: Mapping[str, Tensor], source: object) -> None:
+    """`found` must have exactly the keys of `expected`, with the same shapes."""
+    faults = [f"{key} is missing" for key in expected if key not in found]
+    faults += [f"{key} is unexpected" for key in found if key not in expected]
+    faults += [
+        f"{key} is {list(found[key].shape)}, not {list(tensor.shape)}"
+        for key, tensor in expected.items()
+        if key in found and found[key].shape != tensor.shape
+    ]
+    if faults:
+        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise InputError(f"{source} does not fit its architecture: {'; '.join(faults[:3])}{more}")
+
+
+def fill(module: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
+    """Give a module made on the meta device its own float32 copies of `state`, strictly."""
+    empty = module.state_dict()
+    check_shapes(empty, state, source)
+    copies = {
+        key: torch.empty_strided(like.shape, like.stride()).copy_(state[key].detach())
+        for key, like in empty.items()
+    }
+    for key, tensor in copies.items():
+        if not tensor.sum().isfinite():
+            raise InputError(f"{source} is damaged: {key} is not finite")
+    module.load_state_dict(copies, assign=True)
