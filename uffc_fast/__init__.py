@@ -8,27 +8,31 @@ from uffc_fast.errors import BackendError, InputError, TrainingError, UffcError
 if TYPE_CHECKING:
     from uffc_fast.evaluation.evaluate import evaluate
     from uffc_fast.inference.api import inpaint
-    from uffc_fast.models.generator import create_model
+    from uffc_fast.inference.inpainter import Inpainter
     from uffc_fast.models.units import UnbiasedFourierUnit
     from uffc_fast.ops import use_backend
+    from uffc_fast.training.autoencoding import train_mae
     from uffc_fast.training.run import train
-    from uffc_fast.weights.models import load, save
+    from uffc_fast.weights.models import create_model, load, save
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that `uffc --help` does not wait for torch.
 _HOMES = {
+    "Inpainter": "inference.inpainter",
     "UnbiasedFourierUnit": "models.units",
-    "create_model": "models.generator",
+    "create_model": "weights.models",
     "evaluate": "evaluation.evaluate",
     "inpaint": "inference.api",
     "load": "weights.models",
     "save": "weights.models",
     "train": "training.run",
+    "train_mae": "training.autoencoding",
     "use_backend": "ops",
 }
 __all__ = [
     "BackendError",
+    "Inpainter",
     "InputError",
     "TrainingError",
     "UffcError",
@@ -39,6 +43,7 @@ __all__ = [
     "load",
     "save",
     "train",
+    "train_mae",
     "use_backend",
 ]
 

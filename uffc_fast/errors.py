@@ -15,3 +15,11 @@ class BackendError(UffcError, RuntimeError):
 
 class TrainingError(UffcError, RuntimeError):
     """A run cannot go on."""
+
+
+class Interrupted(BaseException):
+    """Training was told to stop, and has saved its checkpoint."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal

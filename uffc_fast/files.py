@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import uuid
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,13 +11,11 @@ PARTIAL = ".partial-"
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a temporary path with the same suffix, which replaces `path` once it is on disk."""
+    """Yield a path of the same name in a hidden folder. It replaces `path` once it is on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
-    try:
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as folder:
+        temporary = Path(folder, path.name)
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)

@@ -51,8 +51,10 @@ class FourierLayer(nn.Module):
         to_local, to_global = self.from_local(local).split(self.widths, dim=1)
         h = self.reduce(global_).value
         return (
-            ops.norm_relu(self.global_to_local(global_) + to_local, self.local_norm, skips[0]),
-            ops.norm_relu(self.expand(h + self.unit(h)) + to_global, self.global_norm, skips[1]),
+            ops.norm_relu(self.global_to_local(global_).add_(to_local), self.local_norm, skips[0]),
+            ops.norm_relu(
+                self.expand(h + self.unit(h)).add_(to_global), self.global_norm, skips[1]
+            ),
         )
 
 

@@ -10,6 +10,7 @@ from uffc_fast.settings import check_ranges, suggestion
 STRIDE = 8  # of the bottleneck
 MIN_SIDE = 32
 MAX_SIDE = 8192
+MAE = "facebook/vit-mae-base"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class ModelConfig:
     dynamic_skip: bool = True
     adaclip: bool = True
     equalize: bool = True
+    # Priors from a masked autoencoder.
+    prior_features: bool = False
+    prior_attention: int = 0  # how many of the decoder's layers to average
+    mae: str = MAE
+    mae_width: int = 512  # of its decoder
+    mae_digest: str = ""  # of its weights; empty until the model has been given one
     # How it was last trained, which sets the defaults for inference.
     size: int = 256
     precision: Precision = "float32"
@@ -32,10 +39,15 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         check_ranges(self, width=(1, 512), blocks=(1, 64), size=(MIN_SIDE, MAX_SIDE))
+        check_ranges(self, prior_attention=(0, 64), mae_width=(1, 8192))
         if self.size % STRIDE:
             raise InputError(f"size must be a multiple of {STRIDE}, not {self.size}")
         if self.range_kernel not in (1, 3):
             raise InputError(f"range_kernel must be 1 or 3, not {self.range_kernel}")
+
+    @property
+    def has_priors(self) -> bool:
+        return self.prior_features or self.prior_attention > 0
 
 
 _LAMA = ModelConfig(unit="ffc", equalize=False)
@@ -47,6 +59,8 @@ PRESETS = {
     "big-lama": replace(_LAMA, blocks=18),
     "tiny": _TINY,
     "tiny-lama": replace(_TINY, unit="ffc"),
+    "far": replace(_LAMA, prior_features=True, prior_attention=8),
+    "uffc-far": ModelConfig(prior_features=True, prior_attention=8),
 }
 
 

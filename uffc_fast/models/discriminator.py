@@ -11,6 +11,7 @@ class Discriminator(nn.Module):
 
     def __init__(self, width: int = 64) -> None:
         super().__init__()
+        self.width = width
         widths = [3, *(min(width << i, 512) for i in range(5))]
         for i, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
             norm = [nn.BatchNorm2d(outputs, track_running_stats=False)] if i else []

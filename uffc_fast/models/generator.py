@@ -1,5 +1,7 @@
 """LaMa's generator, with the unit of one's choice."""
 
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +10,14 @@ from torch import Tensor, nn
 
 from uffc_fast import ops
 from uffc_fast.errors import InputError
-from uffc_fast.models import config as configs
 from uffc_fast.models.blocks import FourierBlock, SpatialBlock, streams
 from uffc_fast.models.config import STRIDE, ModelConfig
 from uffc_fast.models.equalize import equalize
 from uffc_fast.models.layers import Conv, ConvNormRelu, Upsample
+from uffc_fast.models.mae import Mae
+from uffc_fast.models.priors import Frozen, Priors
 from uffc_fast.ops import Activation
 from uffc_fast.ops.primitives import wide
-from uffc_fast.settings import updated
 
 
 class Encoder(nn.Module):
@@ -24,11 +26,13 @@ class Encoder(nn.Module):
         down = [ConvNormRelu(width << i, 2 * width << i, 3, stride=2) for i in range(3)]
         self.stages = nn.ModuleList([ConvNormRelu(4, width, 7), *down])
 
-    def forward(self, image: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The last two stages' activations."""
+    def forward(
+        self, image: Tensor, mask: Tensor, priors: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, Tensor]:
+        """The last two stages' activations. `priors` are added to the first three."""
         x: Tensor | Activation = torch.cat((image * (1 - mask), mask), dim=1)
-        for stage in self.stages:
-            previous, x = x, stage(x)
+        for stage, prior in itertools.zip_longest(self.stages, priors):
+            previous, x = x, stage(x, prior)
         return ops.value(previous), ops.value(x)
 
 
@@ -56,19 +60,49 @@ class Generator(nn.Module):
         self.encoder = Encoder(config.width)
         self.blocks = nn.ModuleList(block(config) for _ in range(config.blocks))
         self.decoder = Decoder(config.width)
+        self.priors = Priors(config) if config.has_priors else None
+        self.frozen = Frozen()
         # How many parts the backward pass runs again: blocks first, then the encoder, then the
         # decoder.
         self.recompute = 0
 
-    def _run(self, rank: int, part: nn.Module, *inputs: Any) -> Any:
+    def attach(self, mae: Mae) -> None:
+        config, theirs = self.config, mae.config
+        if config.prior_attention > theirs.decoder_num_hidden_layers or (
+            config.prior_features and config.mae_width != theirs.decoder_hidden_size
+        ):
+            raise InputError(
+                f"this MAE needs model.mae_width={theirs.decoder_hidden_size} and "
+                f"model.prior_attention of at most {theirs.decoder_num_hidden_layers}"
+            )
+        self.frozen.mae = mae
+
+    def _encode(
+        self, image: Tensor, mask: Tensor, features: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The bottleneck, and the prior feature that belongs to it."""
+        priors = (
+            []
+            if self.priors is None or features is None
+            else self.priors(features, image.shape[2:])
+        )
+        return self.encoder(image, mask, priors[:0:-1])[1], priors[0] if priors else None
+
+    def _run(self, rank: int, part: Callable[..., Any], *inputs: Any) -> Any:
         if rank < self.recompute and torch.is_grad_enabled():
-            return ops.recomputed(part, *inputs)
+            return ops.recomputed(self, part, *inputs)
         return part(*inputs)
 
     def forward(self, image: Tensor, mask: Tensor) -> Tensor:
         """The network's raw output, before equalization and compositing."""
         _check(image, mask)
-        x = self._run(len(self.blocks), self.encoder, image, mask.to(image.dtype))[1]
+        mask, features, attention = mask.to(image.dtype), None, None
+        if self.priors is not None:
+            features, attention = self.frozen.look(image, mask, self.config)
+        x, prior = self._run(len(self.blocks), self._encode, image, mask, features)
+        if self.priors is not None and attention is not None:
+            x = self.priors.attend(x, attention, 0)
+        x = x if prior is None else x + prior
         parts = [
             part.contiguous(memory_format=torch.channels_last)
             for part in x.split(streams(self.config), dim=1)
@@ -76,6 +110,8 @@ class Generator(nn.Module):
         for rank, block in enumerate(self.blocks):
             parts = self._run(rank, block, *parts)
         x = torch.cat(parts, dim=1)
+        if self.priors is not None and attention is not None:
+            x = self.priors.attend(x, attention, 1)
         return self._run(len(self.blocks) + 1, self.decoder, x)
 
     def predict(self, image: Tensor, mask: Tensor) -> Tensor:
@@ -100,8 +136,3 @@ def _check(image: Tensor, mask: Tensor) -> None:
             f"the generator takes sides that are multiples of {STRIDE}, from 32x24, not "
             f"{width}x{height}; uffc_fast.inpaint takes any size"
         )
-
-
-def create_model(preset: str = "uffc", **overrides: Any) -> Generator:
-    """A new generator. `overrides` are fields of `ModelConfig`, such as `width` and `blocks`."""
-    return Generator(updated(configs.preset(preset), overrides))

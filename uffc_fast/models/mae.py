@@ -12,6 +12,7 @@ from uffc_fast.settings import check_ranges
 SIDE = 256
 PATCH = 16
 GRID = SIDE // PATCH
+_MOMENTS = ((0.485, 0.229), (0.456, 0.224), (0.406, 0.225))
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,12 @@ class MaeConfig:
 
 def normalise(image: Tensor) -> Tensor:
     """ImageNet's normalisation, from scalars so that nothing is copied from the host."""
-    moments = ((0.485, 0.229), (0.456, 0.224), (0.406, 0.225))
-    return torch.stack([(image[:, i] - m) / s for i, (m, s) in enumerate(moments)], dim=1)
+    planes = zip(image.unbind(1), _MOMENTS, strict=True)
+    return torch.stack([(plane - mean) / deviation for plane, (mean, deviation) in planes], dim=1)
+
+
+def denormalise(image: Tensor) -> Tensor:
+    return torch.stack([image[:, i] * s + m for i, (m, s) in enumerate(_MOMENTS)], dim=1)
 
 
 def resize(image: Tensor) -> Tensor:
@@ -48,6 +53,21 @@ def patches(image: Tensor) -> Tensor:
     """[B, C, 256, 256] -> [B, 256, 16 * 16 * C]."""
     cut = image.unflatten(3, (GRID, PATCH)).unflatten(2, (GRID, PATCH))
     return cut.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
+
+
+def unpatch(x: Tensor) -> Tensor:
+    cut = x.reshape(-1, GRID, GRID, PATCH, PATCH, 3)
+    return cut.permute(0, 5, 1, 3, 2, 4).reshape(-1, 3, SIDE, SIDE)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor | None = None) -> Tensor:
+    if not q.is_cpu or q.dtype != torch.bfloat16:
+        return F.scaled_dot_product_attention(q, k, v, keys)
+    # At 257 tokens this is three times as fast as the CPU's fused bfloat16 kernel.
+    scores = (q * q.shape[3] ** -0.5) @ k.transpose(2, 3)
+    if keys is not None:
+        scores += torch.where(keys, 0.0, -torch.inf).to(q.dtype)
+    return scores.softmax(3) @ v
 
 
 class Layer(nn.Module):
@@ -72,13 +92,14 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
         q, k, v = self.split_heads(x)
-        return self.finish(x, F.scaled_dot_product_attention(q, k, v, keys))
+        return self.finish(x, attend(q, k, v, keys))
 
 
 class Mae(nn.Module):
     def __init__(self, config: MaeConfig) -> None:
         super().__init__()
         self.config = c = config
+        self.digest = ""  # set by whoever loads its weights
         width, narrow, eps = c.hidden_size, c.decoder_hidden_size, c.layer_norm_eps
         self.embed = nn.Linear(3 * PATCH * PATCH, width)
         self.class_token = nn.Parameter(torch.zeros(1, 1, width))
@@ -101,7 +122,10 @@ class Mae(nn.Module):
     def tokens(self, image: Tensor) -> Tensor:
         """The class token and the 256 patches of a 256 px image in [0, 1]."""
         x = self.embed(patches(normalise(image)).to(self.embed.weight.dtype))
-        return torch.cat((self.class_token.expand(len(x), -1, -1), x), dim=1) + self.positions
+        return (
+            torch.cat((self.class_token.to(x.dtype).expand(x.shape[0], -1, -1), x), dim=1)
+            + self.positions
+        )
 
     def features(self, image: Tensor, depths: Sequence[int]) -> list[Tensor]:
         """The encoder's patch features after each of `depths` layers, with nothing hidden."""
@@ -111,3 +135,58 @@ class Mae(nn.Module):
             if depth in depths:
                 found.append(x[:, 1:])
         return found
+
+    def _decoder_input(self, image: Tensor, hidden: Tensor, visible: int | None) -> Tensor:
+        """`hidden` is boolean [B, 256]. At most `visible` patches of any image are not."""
+        shown = F.pad(~hidden, (1, 0), value=True)[..., None]
+        # Zeroed, so that not even a NaN under a hidden patch reaches the rest.
+        x = torch.where(shown, self.tokens(image), 0)
+        keys = shown
+        if visible is not None:  # the shown tokens first, and the tail cut off
+            order = (~shown).byte().argsort(dim=1, stable=True)[:, : visible + 1]
+            x, keys = x.take_along_dim(order, 1), shown.take_along_dim(order, 1)
+        for layer in self.layers:
+            x = layer(x, keys.transpose(1, 2)[:, None])
+        x = self.decoder_embed(self.norm(x))
+        if visible is not None:
+            x = x.new_zeros(*shown.shape[:2], x.shape[2]).scatter(1, order.expand_as(x), x)
+        return torch.where(shown, x, self.mask_token) + self.decoder_positions
+
+    def reconstruct(self, image: Tensor, hidden: Tensor, visible: int | None = None) -> Tensor:
+        """Every patch's normalised pixels, as `patches` lays them out."""
+        x = self._decoder_input(image, hidden, visible)
+        for layer in self.decoder_layers:
+            x = layer(x)
+        return self.pixels(self.decoder_norm(x))[:, 1:]
+
+    def priors(
+        self, image: Tensor, mask: Tensor, features: bool, attention_layers: int
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The decoder's features [B, D, 16, 16] and its mean attention [B, 256, 256].
+
+        The mask is resized with the image, so every patch that a hole's pixel would bleed into
+        is hidden; and those pixels are zeroed before the resize.
+        """
+        covered = patches(resize(mask))
+        hidden, inside = covered.amax(2) > 0, patches(resize(1 - mask)).amax(2) == 0
+        # Asking a GPU for the count would stall it, so there the hidden tokens ride along, masked.
+        countable = type(hidden) is Tensor and hidden.is_cpu and not torch.compiler.is_compiling()
+        visible = int((~hidden).sum(1).max()) if countable else None
+        x = self._decoder_input(resize(torch.where(mask > 0, 0, image)), hidden, visible)
+        removed = (inside & ~inside.all(1, keepdim=True))[:, None, None]
+        removed = torch.where(removed, -torch.inf, 0.0)
+        total = None
+        for depth, layer in enumerate(
+            self.decoder_layers[: None if features else attention_layers]
+        ):
+            assert isinstance(layer, Layer)
+            q, k, v = layer.split_heads(x)
+            if depth < attention_layers:
+                scores = (q[:, :, 1:] * q.shape[3] ** -0.5) @ k[:, :, 1:].transpose(2, 3)
+                mean = (
+                    scores.add_(removed.to(x.dtype)).softmax(3).mean(1).float() / attention_layers
+                )
+                total = mean if total is None else total + mean
+            x = layer.finish(x, attend(q, k, v))
+        grid = self.decoder_norm(x)[:, 1:].unflatten(1, (GRID, GRID)).permute(0, 3, 1, 2)
+        return grid if features else None, total

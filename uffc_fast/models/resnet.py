@@ -81,3 +81,30 @@ class FrozenResNet(nn.Module):
             x = stage(x)
             features.append(x)
         return features
+
+
+def resnet50_shapes(width: int = 64, depths: tuple[int, ...] = (3, 4, 6, 3)) -> dict[str, Tensor]:
+    """A random state dict with ResNet-50's keys and shapes, for measuring time and memory."""
+    state = {}
+
+    def add(conv: str, norm: str, inputs: int, outputs: int, kernel: int) -> None:
+        state[f"{conv}.weight"] = torch.randn(outputs, inputs, kernel, kernel) / (
+            kernel * inputs**0.5
+        )
+        state.update({f"{norm}.{k}": torch.ones(outputs) for k in ("weight", "running_var")})
+        state.update({f"{norm}.{k}": torch.zeros(outputs) for k in ("bias", "running_mean")})
+
+    add("conv1", "bn1", 3, width, 7)
+    inputs = width
+    for stage, depth in enumerate(depths):
+        inner = width << stage
+        shortcut = f"layer{stage + 1}.0.downsample"
+        add(f"{shortcut}.0", f"{shortcut}.1", inputs, 4 * inner, 1)
+        for block in range(depth):
+            name = f"layer{stage + 1}.{block}"
+            for i, sizes in enumerate(
+                [(inputs, inner, 1), (inner, inner, 3), (inner, 4 * inner, 1)], 1
+            ):
+                add(f"{name}.conv{i}", f"{name}.bn{i}", *sizes)
+            inputs = 4 * inner
+    return state

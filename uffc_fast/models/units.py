@@ -43,7 +43,11 @@ class UnbiasedFourierUnit(nn.Module):
                 f"not {channels}, {size} and {range_kernel}"
             )
         shape = (2 * channels + position_map, 2 * channels)
-        self.position = nn.Parameter(torch.empty(size[0], size[1] // 2 + 1).uniform_()) if position_map else None
+        self.position = (
+            nn.Parameter(torch.empty(size[0], size[1] // 2 + 1).uniform_())
+            if position_map
+            else None
+        )
         self.range_weight = Conv(*shape, range_kernel if range_transform else 1).weight
         self.inverse_weight = Conv(*shape, 3).weight if range_transform else None
         self.skip_logit = nn.Parameter(torch.zeros(())) if dynamic_skip else None

@@ -1,5 +1,6 @@
 """The operations that the models are made of, each on the back end in force."""
 
+from uffc_fast.ops.aggregate import aggregate
 from uffc_fast.ops.backends import use_backend
 from uffc_fast.ops.ffc import ffc_unit
 from uffc_fast.ops.frozen import frozen_convolve
@@ -9,6 +10,7 @@ from uffc_fast.ops.unit import unbiased_unit
 
 __all__ = [
     "Activation",
+    "aggregate",
     "convolve",
     "ffc_unit",
     "frozen_convolve",

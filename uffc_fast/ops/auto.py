@@ -4,7 +4,6 @@ A trial runs the call's own arguments through `torch` and through every kernel b
 wins if it agrees and is faster. Verdicts are kept on disk for each kind of call.
 """
 
-import collections
 import contextlib
 import functools
 import hashlib
@@ -23,9 +22,9 @@ from uffc_fast.files import atomic_write
 from uffc_fast.ops.primitives import Primitives, Window, allows_tf32
 from uffc_fast.ops.torch_primitives import TORCH
 
-# Calls of one kind that inference makes on `torch` before it pays for importing Triton and for
-# a trial: about twenty pictures.
-PATIENCE = 500
+# Calls that inference makes on `torch` before it pays for importing Triton and for trials: five
+# pictures with big-lama, thirty with `tiny`.
+PATIENCE = 2000
 # A kernel must be this much faster, so that timing noise does not pick the slower one.
 _MARGIN = 0.97
 # Relative RMS distance allowed between two correct results: a few roundings of each type.
@@ -123,7 +122,6 @@ class Auto:
         self._candidates = functools.cache(candidates)
         self._verdicts = verdicts
         self._patience = 0 if training else PATIENCE
-        self._calls: collections.Counter[tuple[Any, ...]] = collections.Counter()
         self._chosen: dict[tuple[Any, ...], Primitives] = {}
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -135,9 +133,9 @@ class Auto:
         return getattr(chosen, name)(*args)
 
     def _choose(self, kind: tuple[Any, ...], name: str, args: tuple[Any, ...]) -> Primitives:
-        self._calls[kind] += 1
+        self._patience -= 1
         capturing = args[0].is_cuda and torch.cuda.is_current_stream_capturing()
-        if capturing or self._calls[kind] <= self._patience:
+        if capturing or self._patience >= 0:
             return TORCH
         label = " ".join(map(str, kind)).replace("torch.", "")
         if self._candidates() and label not in self._verdicts.known:

@@ -25,6 +25,7 @@ KERNEL_BACKENDS = ("triton", "cuda")
 
 # Process-wide, since autograd recomputes blocks on threads of its own.
 _current = "auto"
+_library: Primitives = TORCH
 
 
 @contextlib.contextmanager
@@ -40,6 +41,18 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         _current = previous
+
+
+@contextlib.contextmanager
+def standing_in(substitute: Primitives) -> Iterator[None]:
+    """Run the fast path on other primitives than `torch`'s."""
+    global _library  # noqa: PLW0603
+    _library = substitute
+    try:
+        with use_backend("torch"):
+            yield
+    finally:
+        _library = TORCH
 
 
 def current() -> str:
@@ -107,4 +120,4 @@ def primitives(name: str, x: Tensor, training: bool) -> Primitives:
         return _load(name, x.device)
     if name == "auto" and x.is_cuda and x.dtype != torch.float64:
         return _auto(x.device, training)
-    return TORCH
+    return _library

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from uffc_fast.ops import backends, reference
 from uffc_fast.ops.calling import compute_dtype, needs_grad, opaque, spectrum_unit
-from uffc_fast.ops.layers import convolve, norm_relu
+from uffc_fast.ops.layers import Shift, convolve, norm_relu
 from uffc_fast.ops.primitives import nchw, nhwc
 
 
@@ -42,18 +42,21 @@ class _Transform(torch.autograd.Function):
         scale: float,
         training: bool,
     ) -> Tensor:
-        ctx.backend, ctx.adjoint = backends.current(), (not inverse, width, x.dtype, scale)
-        return _transform(ctx.backend, x, inverse, width, dtype, scale, False, training)
+        ctx.backend, ctx.adjoint = (
+            backends.current(),
+            (not inverse, width, x.dtype, scale, True, True),
+        )
+        return _transform(ctx.backend, x, inverse, width, dtype, scale, False, training).detach()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x = _transform(ctx.backend, grad.contiguous(), *ctx.adjoint, True, True)
+        grad_x = _transform(ctx.backend, grad.contiguous(), *ctx.adjoint)
         return grad_x, None, None, None, None, None
 
 
-def ffc_unit(x: Tensor, weight: Tensor, norm: nn.BatchNorm2d) -> Tensor:
-    if backends.current() == "reference":
+def ffc_unit(x: Tensor, weight: Tensor, norm: nn.BatchNorm2d | Shift) -> Tensor:
+    if backends.current() == "reference" and isinstance(norm, nn.BatchNorm2d):
         return reference.ffc_unit(x, weight, norm)
     dtype, width, training = compute_dtype(x), x.shape[3], needs_grad(x, weight)
     unit = spectrum_unit(dtype, x.shape[2], width)

@@ -14,7 +14,9 @@ from uffc_fast.ops.primitives import nchw, nhwc
 
 class _Frozen(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor | None, conv: nn.Conv2d, relu: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor | None, conv: nn.Conv2d, relu: bool
+    ) -> Tensor:
         ctx.primitives = backends.primitives(backends.current(), x, True)
         ctx.conv, ctx.size = conv, x.shape[2:]
         out, signs = conv(x), None

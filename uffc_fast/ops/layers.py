@@ -35,7 +35,8 @@ class _Convolve(torch.autograd.Function):
         ctx.primitives = backends.primitives(backends.current(), x, True)
         ctx.window, ctx.eps = window, origin and origin[1].eps
         ctx.save_for_backward(weight, *((x,) if origin is None else (origin[0], *origin[1][:4])))
-        return ctx.primitives.convolve(x, weight, None, window, False)
+        # Detached, since autograd forbids changing in place a view that a Function returned.
+        return ctx.primitives.convolve(x, weight, None, window, False).detach()
 
     @staticmethod
     @once_differentiable
@@ -87,7 +88,7 @@ class _NormRelu(torch.autograd.Function):
         ctx.mark_non_differentiable(mean, var)
         ctx.set_materialize_grads(False)
         ctx.eps, ctx.batch = eps, stored is None
-        return out, mean, var
+        return out.detach(), mean, var
 
     @staticmethod
     @once_differentiable
@@ -106,9 +107,17 @@ def _track(norm: nn.BatchNorm2d, mean: Tensor, var: Tensor) -> None:
     norm.running_var.lerp_(var.to(norm.running_var.dtype), norm.momentum)
 
 
+class Shift(nn.Module):
+    """What is left of a BatchNorm whose scale has been folded into the convolutions before it."""
+
+    def __init__(self, bias: Tensor) -> None:
+        super().__init__()
+        self.bias = nn.Buffer(bias[:, None, None])
+
+
 def norm_relu(
     x: Tensor,
-    norm: nn.BatchNorm2d,
+    norm: nn.BatchNorm2d | Shift,
     residual: Tensor | Activation | None = None,
     offset: Tensor | None = None,
     unit: float = 1.0,
@@ -118,6 +127,9 @@ def norm_relu(
     `x` and the result are both measured in `unit`s (see `spectrum_unit`).
     """
     skip = None if residual is None else value(residual)
+    if isinstance(norm, Shift):  # inference only, and `x` is the convolution's own output
+        out = x.add_(norm.bias, alpha=1 / unit).relu_()
+        return Activation(out if skip is None else out.add_(skip))
     if literal():
         x = x if offset is None else x + offset.to(x.dtype)[:, None, None]
         x = x if unit == 1 else x.float() * unit
@@ -151,4 +163,6 @@ def norm_relu(
         _track(norm, true_mean if offset is None else true_mean + offset.detach(), unbiased)
     if skip is not None or not out.requires_grad:
         return Activation(nchw(out))
-    return Activation(nchw(out), (raw.detach(), Norm(weight.detach(), bias.detach(), mean, var, eps)))
+    return Activation(
+        nchw(out), (raw.detach(), Norm(weight.detach(), bias.detach(), mean, var, eps))
+    )

@@ -42,7 +42,7 @@ class Window(NamedTuple):
     dilation: int = 1
     rolled: bool = False  # as if the rows were rolled by H // 2 before, and back after
     stride: int = 1
-    transposed: bool = False  # the generator's upsampling: 3x3, stride 2, zero padding
+    transposed: bool = False  # twice the size: 3x3 or 4x4, stride 2, zero padding 1
 
     def padding(self, weight: Tensor) -> int:
         return weight.shape[-1] // 2 * self.dilation

@@ -1,7 +1,7 @@
 """Trading a second forward pass for the memory that a part of a network would keep."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from uffc_fast.ops import backends
 
 
-def recomputed(module: nn.Module, *inputs: Any) -> Any:
-    """`module(*inputs)`, run again in the backward pass without moving BatchNorm's statistics."""
+def recomputed(module: nn.Module, part: Callable[..., Any], *inputs: Any) -> Any:
+    """`part(*inputs)`, run again in the backward pass without moving `module`'s statistics."""
     backend = backends.current()
 
     @contextlib.contextmanager
@@ -27,7 +27,7 @@ def recomputed(module: nn.Module, *inputs: Any) -> Any:
                 norm.momentum = momentum
 
     return checkpoint(
-        module,
+        part,
         *inputs,
         use_reentrant=False,
         preserve_rng_state=False,

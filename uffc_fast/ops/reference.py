@@ -12,7 +12,9 @@ from uffc_fast.ops.primitives import CLIP_MARGIN, Window, wide
 
 def convolve(x: Tensor, weight: Tensor, window: Window) -> Tensor:
     if window.transposed:
-        return F.conv_transpose2d(x, weight, stride=2, padding=1, output_padding=1)
+        return F.conv_transpose2d(
+            x, weight, stride=2, padding=1, output_padding=weight.shape[-1] % 2
+        )
     pad = window.padding(weight)
     if pad:
         x = F.pad(x, (pad,) * 4, mode="reflect")
@@ -79,3 +81,18 @@ def unbiased_unit(
 def ffc_unit(x: Tensor, weight: Tensor, norm: nn.BatchNorm2d) -> Tensor:
     y = norm_relu(convolve(_spectrum(x), weight, Window()), norm)
     return _image(y, x.shape[-2:]).to(x.dtype)
+
+
+def aggregate(x: Tensor, attention: Tensor) -> Tensor:
+    """FAR's prior attention as published: the patches are a transposed convolution's filters."""
+    batch, channels, height, width = x.shape
+    grid = round(attention.shape[1] ** 0.5)
+    rows, columns = height // grid, width // grid
+    padded = F.pad(x, (columns // 2, columns // 2, rows // 2, rows // 2), mode="replicate")
+    cut = F.unfold(padded, (2 * rows, 2 * columns), stride=(rows, columns))
+    filters = cut.transpose(1, 2).reshape(-1, channels, 2 * rows, 2 * columns)
+    weights = attention.to(x.dtype).transpose(1, 2).reshape(1, -1, grid, grid)
+    out = F.conv_transpose2d(
+        weights, filters, stride=(rows, columns), padding=(rows // 2, columns // 2), groups=batch
+    )
+    return out.reshape(x.shape) / 4

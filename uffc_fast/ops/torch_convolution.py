@@ -4,7 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uffc_fast.ops import cpu_convolution
 from uffc_fast.ops.primitives import Window, nchw, nhwc, wide
+
+_LARGE = 1 << 22  # elements, from which a padded copy costs more than mending the border
+_STRIP = 8
 
 
 def _mirrored(x: Tensor, dim: int, start: int, count: int) -> Tensor:
@@ -53,11 +57,11 @@ def _taps(position: Tensor, weight: Tensor, window: Window) -> Tensor:
 def _grouping(weight: Tensor, width: int, window: Window) -> int:
     """How many neighbouring outputs of a row to compute as the channels of one pixel.
 
-    Matrix units want 16 outputs or more, and the head has 3. In channels-last the regrouping is
-    a view, so only the weight changes.
+    The head's 3 outputs leave most of a matrix unit idle. In channels-last the regrouping is a
+    view, so only the weight changes.
     """
     thin = weight.shape[0] <= 4 and weight.shape[-1] == 7 and window == Window()
-    return 8 if thin and width % 8 == 0 else 1
+    return 4 if thin and width % 4 == 0 else 1
 
 
 def _spread(weight: Tensor, group: int) -> Tensor:
@@ -73,23 +77,51 @@ def _library_weight(weight: Tensor, x: Tensor, window: Window, group: int) -> Te
     return nchw(nhwc(weight.to(x.dtype)))
 
 
-def _geometry(window: Window, group: int) -> tuple[list[int], list[int], list[int], bool, list[int]]:
+def _geometry(
+    weight: Tensor, window: Window, group: int
+) -> tuple[list[int], list[int], list[int], bool, list[int]]:
     """Stride, padding, dilation, transposition and output padding, as ATen takes them."""
     if window.transposed:
-        return [2, 2], [1, 1], [1, 1], True, [1, 1]
+        return [2, 2], [1, 1], [1, 1], True, [weight.shape[-1] % 2] * 2
     return [window.stride, window.stride * group], [0, 0], [window.dilation] * 2, False, [0, 0]
+
+
+def _plain(x: Tensor, weight: Tensor, window: Window) -> Tensor:
+    """Without the position map, in rolled order."""
+    group = _grouping(weight, x.shape[2], window)
+    padded = x if window.transposed else _pad(x, window.padding(weight), window.roll(x.shape[1]))
+    kernel = _library_weight(weight, x, window, group)
+    if cpu_convolution.suits_winograd(x, kernel, window):
+        return cpu_convolution.winograd(padded, kernel)
+    out = nhwc(torch.convolution(nchw(padded), kernel, None, *_geometry(weight, window, group), 1))
+    return out.view(*x.shape[:3], -1) if group > 1 else out
+
+
+def _without_copy(x: Tensor, weight: Tensor, window: Window) -> Tensor:
+    """Zero padding needs no copy, and only the border's few outputs are then computed again."""
+    group, pad, stride = (
+        _grouping(weight, x.shape[2], window),
+        window.padding(weight),
+        window.stride,
+    )
+    kernel = _library_weight(weight, x, window, group)
+    out = nhwc(F.conv2d(nchw(x), kernel, None, (stride, stride * group), pad))
+    out = out.view(len(x), out.shape[1], -1, len(weight))
+    for dim in (1, 2):
+        for start in (0, -1) if stride == 1 else (0,):  # a stride of 2 never reads past the end
+            strip = x.narrow(dim, start * _STRIP, _STRIP).contiguous()
+            mended = _plain(strip, weight, window).narrow(dim, start * pad, pad)
+            out.narrow(dim, start * pad, pad).copy_(mended)
+    return out
 
 
 def convolve(
     x: Tensor, weight: Tensor, position: Tensor | None, window: Window, relu: bool
 ) -> Tensor:
-    roll, group = window.roll(x.shape[1]), _grouping(weight, x.shape[2], window)
-    padded = x if window.transposed else _pad(x, window.padding(weight), roll)
-    kernel = _library_weight(weight, x, window, group)
-    out = nhwc(torch.convolution(nchw(padded), kernel, None, *_geometry(window, group), 1))
-    del padded
-    if group > 1:
-        out = out.view(*x.shape[:3], -1)
+    roll, (height, width) = window.roll(x.shape[1]), x.shape[1:3]
+    ends = window == Window(stride=2) or (window == Window() and weight.shape[-1] == 7)
+    large = x.numel() >= _LARGE and min(height, width) >= _STRIP and height % 2 == width % 2 == 0
+    out = (_without_copy if ends and large else _plain)(x, weight, window)
     if position is not None:
         dtype = wide(x.dtype)
         bias = _taps(position.to(dtype), weight, window).T @ weight[:, -1].flatten(1).T.to(dtype)
@@ -123,15 +155,21 @@ def convolve_backward(
     roll, group = window.roll(x.shape[1]), _grouping(weight, x.shape[2], window)
     pad = 0 if window.transposed else window.padding(weight)
     grad = _roll(grad, roll)
+    padded, kernel = _pad(x, pad, roll), _library_weight(weight, x, window, group)
+    by_taps = cpu_convolution.suits_tap_products(x, kernel, window)
+    grad_weight = torch.empty_like(weight, memory_format=torch.channels_last)
+    if by_taps:
+        cpu_convolution.tap_products(grad, padded, window, grad_weight[:, : x.shape[3]])
     grad_x, grad_kernel, _ = torch.ops.aten.convolution_backward(
         nchw(grad.view(*grad.shape[:2], -1, group * grad.shape[3])),
-        nchw(_pad(x, pad, roll)),
-        _library_weight(weight, x, window, group),
+        nchw(padded),
+        kernel,
         None,
-        *_geometry(window, group),
+        *_geometry(weight, window, group),
         1,
-        [input_grad, True, False],
+        [input_grad, not by_taps, False],
     )
+    del padded
     if input_grad:
         grad_x = _fold(nhwc(grad_x), pad, roll)
         if gated:
@@ -139,8 +177,8 @@ def convolve_backward(
     if group > 1:
         k, copies = weight.shape[-1], grad_kernel.to(weight.dtype).chunk(group)
         grad_kernel = torch.stack([part[..., i : i + k] for i, part in enumerate(copies)]).sum(0)
-    grad_weight = torch.empty_like(weight, memory_format=torch.channels_last)
-    grad_weight[:, : grad_kernel.shape[1]] = grad_kernel
+    if not by_taps:
+        grad_weight[:, : grad_kernel.shape[1]] = grad_kernel
     grad_position = None
     if position is not None:
         grad_weight[:, -1], grad_position = _position_backward(grad, weight, position, window)

@@ -1,6 +1,9 @@
 """The primitives from library calls, for any device."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +12,34 @@ from torch import Tensor
 from uffc_fast.ops import torch_convolution
 from uffc_fast.ops.primitives import CLIP_MARGIN, Norm, nchw, nhwc, wide
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_CACHED_ELEMENTS = 1 << 19
 _EVERY_BYTE = 0x0101010101010101
 _GATHER_BITS = 0x0102040810204080  # times eight bytes of 0 or 1, collects them in the top byte
 _BIT_OF_BYTE = 0x8040201008040201 - 2**64
+
+
+def _a_few_images_at_a_time(method: Method) -> Method:
+    """On the CPU, so that the float32 temporaries stay in the cache and off fresh pages."""
+
+    @functools.wraps(method)
+    def run(self: Any, x: Tensor, *args: Any) -> Any:
+        if not x.is_cpu or type(x) is not Tensor or len(x) == 1 or x.numel() <= _CACHED_ELEMENTS:
+            return method(self, x, *args)
+        count, results = max(1, _CACHED_ELEMENTS // x[0].numel()), []
+        for i in range(0, len(x), count):
+            part = (
+                a[i : i + count] if isinstance(a, Tensor) and a.dim() else a for a in (x, *args)
+            )
+            results.append(method(self, *part))
+        if isinstance(results[0], Tensor):
+            return torch.cat(results)
+        return tuple(
+            None if parts[0] is None else torch.cat(parts) for parts in zip(*results, strict=True)
+        )
+
+    return cast(Method, run)
 
 
 def _inner_columns(spectrum: Tensor, width: int) -> Tensor:
@@ -47,7 +75,8 @@ def _per_image(values: Tensor) -> Tensor:
 
 
 def _unclipped(grad: Tensor, change: Tensor) -> Tensor:
-    return torch.where(change.isnan(), 0, grad).to(wide(grad.dtype))
+    """In arithmetic, since comparisons and `where` are several times slower on the CPU."""
+    return (grad * change.mul(0).add_(1).nan_to_num_(0)).to(wide(grad.dtype))
 
 
 def _relu_add(x: Tensor, residual: Tensor | None) -> Tensor:
@@ -59,14 +88,17 @@ class TorchPrimitives:
     convolve = staticmethod(torch_convolution.convolve)
     convolve_backward = staticmethod(torch_convolution.convolve_backward)
 
+    @_a_few_images_at_a_time
     def spectrum(self, x: Tensor, dtype: torch.dtype, scale: float, inner: float) -> Tensor:
         return _analyse(x, scale, inner).to(dtype)
 
+    @_a_few_images_at_a_time
     def image(
         self, spectrum: Tensor, width: int, dtype: torch.dtype, scale: float, inner: float
     ) -> Tensor:
         return _synthesise(spectrum, width, scale, inner).to(dtype)
 
+    @_a_few_images_at_a_time
     def spectrum_and_range(
         self, x: Tensor, dtype: torch.dtype, scale: float
     ) -> tuple[Tensor, Tensor]:
@@ -75,6 +107,7 @@ class TorchPrimitives:
         mean = s[:, 0, 0, ::2].mean(1) / (scale * math.sqrt(x.shape[1] * x.shape[2]))
         return s.to(dtype), torch.stack((mean, flat.amin(1), flat.amax(1)), dim=1)
 
+    @_a_few_images_at_a_time
     def skip_clip(
         self, y: Tensor, x: Tensor, stats: Tensor | None, logit: Tensor, scale: float, keep: bool
     ) -> tuple[Tensor, Tensor | None]:
@@ -91,10 +124,12 @@ class TorchPrimitives:
             free = out
             out = free.clamp_min(_per_image(stats[:, 1] - CLIP_MARGIN))
             out.clamp_max_(_per_image(stats[:, 2] + CLIP_MARGIN))
-            if keep:  # 0 where the clip did nothing and NaN elsewhere, without a boolean pass
-                change += free.sub_(out).abs_().neg_().sqrt_()
+            if keep:  # what the clip took off overflows, and 0 times infinity is the NaN
+                largest = torch.finfo(free.dtype).max
+                change.add_(free.sub_(out).mul_(largest).mul_(largest).mul_(0))
         return out.to(x.dtype), change.to(y.dtype) if keep else None
 
+    @_a_few_images_at_a_time
     def skip_clip_backward(
         self, grad: Tensor, change: Tensor, logit: Tensor, clip: bool
     ) -> tuple[Tensor, Tensor]:
@@ -108,6 +143,7 @@ class TorchPrimitives:
         sums = torch.stack((mean / math.sqrt(grad.shape[1] * grad.shape[2]), share), dim=1)
         return s.mul_(torch.sigmoid(-logit)).to(change.dtype), sums
 
+    @_a_few_images_at_a_time
     def input_gradient(
         self, grad_spectrum: Tensor, grad: Tensor, change: Tensor, sums: Tensor, logit: Tensor
     ) -> Tensor:
@@ -119,9 +155,7 @@ class TorchPrimitives:
     def batch_norm_relu(
         self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        out, mean, invstd = torch.native_batch_norm(
-            nchw(x), weight, bias, None, None, True, 0, eps
-        )
+        out, mean, invstd = torch.native_batch_norm(nchw(x), weight, bias, None, None, True, 0, eps)
         return _relu_add(out, residual), mean, invstd.pow(-2).sub_(eps).clamp_min_(0)
 
     def norm_relu(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:

@@ -97,7 +97,9 @@ def _unit_backward(
             grad_weight.mul_(unit)
     grad_x = p.input_gradient(grad_spectrum, grad, change, sums, logit)
     grad_logit = sums[:, 1].sum().to(logit.dtype)
-    return [g for g in (grad_x, grad_position, grad_range, grad_inverse, grad_logit) if g is not None]
+    return [
+        g for g in (grad_x, grad_position, grad_range, grad_inverse, grad_logit) if g is not None
+    ]
 
 
 class _Unit(torch.autograd.Function):
@@ -123,7 +125,8 @@ class _Unit(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        grads = iter(_unit_backward(ctx.backend, grad.contiguous(), *saved, ctx.clip))
+        arguments = (grad.contiguous(), *saved, ctx.clip)
+        grads = iter(_unit_backward(ctx.backend, *arguments))
         return *[None if t is None else next(grads) for t in (grad, *saved[3:])], None, None, None
 
 

@@ -55,7 +55,8 @@ def _keys(model: Generator) -> dict[str, list[str]]:
 
 
 def _split(model: Generator) -> State:
-    state, parts = model.state_dict(), {}
+    state = model.state_dict()
+    parts: State = {}
     for key, theirs in _keys(model).items():
         tensor = state[key]
         pieces = tensor.tensor_split([len(tensor) // 4]) if len(theirs) == 2 else [tensor]
@@ -110,8 +111,9 @@ def from_lama(state: Mapping[str, Tensor], source: object) -> Generator:
 
 def to_lama(model: Generator) -> State:
     config = model.config
-    if config.unit != "ffc":
-        raise InputError(f"LaMa's tools cannot run the {config.unit} unit; export to .onnx")
+    if config.unit != "ffc" or config.has_priors:
+        what = "a model with priors" if config.has_priors else f"the {config.unit} unit"
+        raise InputError(f"LaMa's tools cannot run {what}; export to .onnx")
     if config.equalize:
         raise InputError(
             "this model was trained with statistical equalization, which LaMa's layout cannot "

@@ -1,8 +1,8 @@
-"""Saving and loading generators."""
+"""Creating, saving and loading generators."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from uffc_fast.errors import InputError
+from uffc_fast.models import config as configs
 from uffc_fast.models.config import ModelConfig
 from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.models.generator import Generator
+from uffc_fast.models.mae import Mae
 from uffc_fast.settings import updated
 from uffc_fast.weights import tensors
 from uffc_fast.weights.lama import from_lama
+from uffc_fast.weights.pretrained import load_mae
 from uffc_fast.weights.sources import locate
 
-AVERAGE = "average."  # where a checkpoint keeps the weights that a model file would hold
 _DISCRIMINATOR = "model0.0.weight"
 
 
@@ -34,7 +36,9 @@ def generator_from(state: tensors.State, header: Mapping[str, Any], source: obje
         raise InputError(f"{source} holds no generator")
     with torch.device("meta"):
         model = Generator(updated(ModelConfig(), header["architecture"]))
-    tensors.fill(model, tensors.under(state, AVERAGE) if "step" in header else state, source)
+    tensors.fill(
+        model, tensors.under(state, tensors.AVERAGE) if "step" in header else state, source
+    )
     return model.eval()
 
 
@@ -50,13 +54,43 @@ def discriminator_from(state: tensors.State, source: object) -> Discriminator | 
     return network
 
 
-def load(source: str | os.PathLike[str] | Mapping[str, Tensor]) -> Generator:
+def attach_mae(model: Generator, mae: Mae | None = None, source: str | None = None) -> None:
+    """Give a model with priors its MAE: any one if the model is new, else the very same."""
+    config, source = model.config, source or model.config.mae
+    try:
+        mae = mae or load_mae(source)
+    except InputError as error:
+        raise InputError(f"this model needs its MAE, which --mae can point to: {error}") from error
+    if config.mae_digest not in ("", mae.digest):
+        raise InputError(
+            f"this model was trained with the MAE {config.mae} (weights {config.mae_digest}), "
+            f"and {source} is another ({mae.digest})"
+        )
+    model.attach(mae)
+    model.config = replace(config, mae_digest=mae.digest)
+
+
+def create_model(preset: str = "uffc", **overrides: Any) -> Generator:
+    """A new generator. `overrides` are fields of `ModelConfig`, such as `width` and `blocks`."""
+    model = Generator(updated(configs.preset(preset), overrides))
+    if model.config.has_priors:
+        attach_mae(model)
+    return model
+
+
+def load(
+    source: str | os.PathLike[str] | Mapping[str, Tensor], mae: str | None = None
+) -> Generator:
     """A generator, on the CPU and in evaluation mode. Nothing in the file is run.
 
     `source` is a file, a folder, a Hugging Face repository's name or a state dict. Besides our
-    models and checkpoints it may hold weights in LaMa's key layout, with either unit.
+    models and checkpoints it may hold weights in LaMa's key layout, with either unit. `mae` says
+    where a model with priors finds its MAE, if that has moved.
     """
     if isinstance(source, Mapping):
         return generator_from(tensors.flattened(source), {}, "the state dict")
     path = locate(source)
-    return generator_from(*tensors.read(path), path)
+    model = generator_from(*tensors.read(path), path)
+    if model.config.has_priors:
+        attach_mae(model, source=mae)
+    return model

@@ -1,5 +1,6 @@
 """The frozen networks: a ResNet and a masked autoencoder."""
 
+import hashlib
 import json
 import re
 from dataclasses import asdict, fields
@@ -14,11 +15,9 @@ from uffc_fast.models.mae import GRID, PATCH, Mae, MaeConfig
 from uffc_fast.models.resnet import FrozenResNet
 from uffc_fast.settings import updated
 from uffc_fast.weights import tensors
-from uffc_fast.weights.models import AVERAGE
 from uffc_fast.weights.sources import locate
 
 RESNET = "timm/resnet50.a1_in1k"
-MAE = "facebook/vit-mae-base"
 
 # transformers' ViTMAE keys -> ours, applied in order.
 _MAE_KEYS = [
@@ -80,6 +79,18 @@ def _from_transformers(theirs: tensors.State) -> tensors.State:
     return state
 
 
+def _digest(mae: Mae) -> str:
+    """Of the weights, whichever file they came in.
+
+    Position embeddings are left out: they are resized on loading, and the last bit of that may
+    differ between machines.
+    """
+    digest = hashlib.sha256(json.dumps(asdict(mae.config), sort_keys=True).encode())
+    for parameter in mae.parameters():
+        digest.update(parameter.detach().numpy().data)
+    return digest.hexdigest()[:16]
+
+
 def load_mae(source: str) -> Mae:
     """From transformers' `ViTMAEForPreTraining`, or from the result of `uffc train-mae`."""
     path = locate(source)
@@ -87,7 +98,7 @@ def load_mae(source: str) -> Mae:
     try:
         if header:
             settings = header["mae"]
-            state = tensors.under(state, AVERAGE) if "step" in header else state
+            state = tensors.under(state, tensors.AVERAGE) if "step" in header else state
         else:
             state, beside = _from_transformers(state), path.with_name("config.json")
             settings = json.loads(beside.read_bytes()) if beside.exists() else {}
@@ -97,6 +108,7 @@ def load_mae(source: str) -> Mae:
     with torch.device("meta"):
         mae = Mae(updated(MaeConfig(), {k: v for k, v in settings.items() if k in known}))
     tensors.fill(mae, state, source)
+    mae.digest = _digest(mae)
     return mae.requires_grad_(False).eval()
 
 

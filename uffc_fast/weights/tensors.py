@@ -17,6 +17,7 @@ from uffc_fast.weights.pickles import read_archive
 
 FORMAT_VERSION = 1
 _FORMAT = "uffc-fast"
+AVERAGE = "average."  # where a checkpoint keeps the weights that a model file would hold
 
 State = dict[str, Tensor]
 

@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.24)
+project(uffc_fast LANGUAGES CXX)
+
+option(UFFC_HOST "Build the .cu files for the CPU, for tests" OFF)
+set(UFFC_ARCHITECTURES "80;86;89;90;120" CACHE STRING "Built where this nvcc knows them")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+find_package(Python COMPONENTS Interpreter Development.Module REQUIRED)
+find_package(pybind11 CONFIG REQUIRED)
+set(kernels csrc/gather_product.cu csrc/weight_product.cu)
+
+if(UFFC_HOST)
+  set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+  pybind11_add_module(_cuda NO_EXTRAS csrc/bindings.cpp csrc/host/emulation.cpp ${kernels})
+  target_compile_definitions(_cuda PRIVATE UFFC_HOST)
+  target_compile_options(_cuda PRIVATE -fno-strict-aliasing)
+  set_source_files_properties(csrc/bindings.cpp PROPERTIES COMPILE_OPTIONS -O0)
+  return()
+endif()
+
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+set(CMAKE_CUDA_ARCHITECTURES "")
+foreach(architecture IN LISTS UFFC_ARCHITECTURES)
+  if(known MATCHES "sm_${architecture}([^0-9]|$)")
+    list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture}-real)
+  endif()
+endforeach()
+# PTX too, which the driver compiles for any later card.
+list(APPEND CMAKE_CUDA_ARCHITECTURES 80-virtual)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+
+pybind11_add_module(_cuda NO_EXTRAS csrc/bindings.cpp ${kernels})
+target_include_directories(_cuda PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0 -lineinfo>)

@@ -1,0 +1,1 @@
+"""Benchmarks and checks. Everything here only calls the package."""

@@ -1,0 +1,33 @@
+// The one description of a launch, shared by the bindings and both kernels.
+#pragma once
+#include <cstdint>
+
+namespace uffc {
+
+enum class Type { bfloat16, float16, tf32, float32 };
+
+// A same-size, reflect-padded convolution over channels-last [batch, height, width, channels].
+// Addresses are integers, so that nothing here needs PyTorch's headers.
+struct Problem {
+  uintptr_t x = 0;         // [positions, k]; for the adjoint, the extended gradient
+  uintptr_t other = 0;     // packed weights [n, taps, k], or the gradient [positions, grad_pitch]
+  uintptr_t out = 0;       // [positions, n], or float32 partial sums [splits, n, taps, true_k]
+  uintptr_t position = 0;  // float32 [height, width]; optional
+  uintptr_t weight = 0;    // float32 [n, taps, true_k + 1], whose last channel weighs `position`
+  uintptr_t gate = 0;      // [positions, n]; optional: the output is zero where this is not positive
+  int batch = 0, height = 0, width = 0;
+  int roll = 0;
+  int pad = 0;  // 0 for a 1x1 kernel; for a 3x3 one, its dilation
+  int n = 0;
+  int k = 0, true_k = 0;  // rows are padded from true_k to k, a multiple of 16 bytes
+  int grad_pitch = 0;
+  int splits = 1;
+  bool relu = false, adjoint = false, large_tiles = false;
+};
+
+void gather_product(const Problem& problem, Type type, void* stream);
+void weight_product(const Problem& problem, Type type, void* stream);
+// The CUDA error from looking up this build's code for the current card; 0 if there is some.
+int probe();
+
+}  // namespace uffc

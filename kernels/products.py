@@ -1,0 +1,256 @@
+"""A convolution's three products as implicit GEMMs on the tensor cores.
+
+csrc/ has a second implementation of `gather_product` and `weight_product`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from uffc_fast.kernels.indexing import reader, source
+from uffc_fast.kernels.launch import device_function, kernel, tile
+
+
+class Shape(NamedTuple):
+    """A same-size convolution over [batch, height, width, channels]."""
+
+    batch: int
+    height: int
+    width: int
+    roll: int
+    pad: int  # 0 for a 1x1 kernel; for a 3x3 one, its dilation
+    tf32: bool
+    processors: int  # of the card
+
+    @property
+    def taps(self) -> int:
+        return 9 if self.pad else 1
+
+    @property
+    def positions(self) -> int:
+        return self.batch * self.height * self.width
+
+
+@device_function
+def _to_tf32(x: tl.tensor) -> Any:
+    """Round to nearest, as cuDNN does. The tensor cores alone would truncate."""
+    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+
+
+@device_function
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> Any:
+    if a.dtype != tl.float32:
+        return tl.dot(a, b, total)
+    elif TF32:
+        return tl.dot(_to_tf32(a), _to_tf32(b), total, input_precision="tf32")
+    else:
+        return tl.dot(a, b, total, input_precision="tf32x3")
+
+
+@device_function
+def _three(i: tl.tensor, size: int, roll: int, PAD: tl.constexpr, ADJOINT: tl.constexpr) -> Any:
+    if ADJOINT:
+        return (
+            reader(i, -1, size, roll, PAD),
+            reader(i, 0, size, roll, PAD),
+            reader(i, 1, size, roll, PAD),
+        )
+    else:
+        return source(i, -1, size, roll, PAD), i, source(i, 1, size, roll, PAD)
+
+
+@kernel
+def _gather_product(
+    x: tl.tensor,
+    packed: tl.tensor,
+    out: tl.tensor,
+    position: tl.tensor,
+    weight: tl.tensor,
+    gate: tl.tensor,
+    positions: int,
+    height: int,
+    width: int,
+    roll: int,
+    K: tl.constexpr,
+    N: tl.constexpr,
+    PAD: tl.constexpr,
+    ADJOINT: tl.constexpr,
+    RELU: tl.constexpr,
+    TF32: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    TAPS: tl.constexpr = 9 if PAD else 1
+    STEPS: tl.constexpr = (K + BK - 1) // BK
+    ACROSS: tl.constexpr = (N + BN - 1) // BN
+    MARGIN: tl.constexpr = 2 * PAD if ADJOINT else 0
+    # Neighbouring programs share their rows of `x`, which then come from L2.
+    m = tl.program_id(0) // ACROSS * BM + tl.arange(0, BM)
+    n = tl.program_id(0) % ACROSS * BN + tl.arange(0, BN)
+    safe_m, safe_n = tl.minimum(m, positions - 1), tl.minimum(n, N - 1)
+    line, column = safe_m // width, safe_m % width
+    first_row, row = line // height * (height + MARGIN), line % height
+    above, level, below = _three(row, height, roll, PAD, ADJOINT)
+    left, middle, right = _three(column, width, 0, PAD, ADJOINT)
+
+    total = tl.zeros((BM, BN), tl.float32)
+    for step in range(TAPS * STEPS):
+        tap = step // STEPS
+        k = step % STEPS * BK + tl.arange(0, BK)
+        r = tl.where(tap < 3, above, tl.where(tap < 6, level, below))
+        c = tl.where(tap % 3 == 0, left, tl.where(tap % 3 == 1, middle, right))
+        rows = x + ((first_row + r) * (width + MARGIN) + c).to(tl.int64)[:, None] * K + k[None, :]
+        columns = packed + (safe_n[None, :] * TAPS + tap) * K + k[:, None]
+        if ADJOINT:
+            a = tl.load(rows, ((r | c) >= 0)[:, None] & (k < K)[None, :], other=0.0)
+        else:
+            a = tl.load(rows, (k < K)[None, :], other=0.0)
+        total = _dot(a, tl.load(columns, (k < K)[:, None], other=0.0), total, TF32)
+
+    if position is not None:  # the extra channel: one more product, over the taps
+        t = tl.arange(0, 16)
+        under = source(row[:, None], t[None, :] // 3 - 1, height, roll, PAD) * width
+        under += source(column[:, None], t[None, :] % 3 - 1, width, 0, PAD)
+        map_taps = tl.load(position + under, (t < TAPS)[None, :], other=0.0)
+        last = weight + (safe_n[None, :] * TAPS + t[:, None]) * (K + 1) + K
+        map_weights = tl.load(last, (t < TAPS)[:, None], other=0.0)
+        kind = x.dtype.element_ty
+        total = _dot(
+            map_taps.to(tl.float32).to(kind), map_weights.to(tl.float32).to(kind), total, TF32
+        )
+    at = m.to(tl.int64)[:, None] * N + n[None, :]
+    inside = (m < positions)[:, None] & (n < N)[None, :]
+    if RELU:
+        total = tl.where(total < 0, 0.0, total)
+    result = total.to(out.dtype.element_ty)
+    if gate is not None:
+        shut = tl.load(gate + at, inside, other=0.0).to(tl.float32) <= 0
+        result = tl.where(shut, tl.zeros_like(result), result)
+    tl.store(out + at, result, inside)
+
+
+@kernel
+def _weight_product(
+    grad: tl.tensor,
+    x: tl.tensor,
+    partials: tl.tensor,
+    positions: int,
+    height: int,
+    width: int,
+    roll: int,
+    steps: int,
+    K: tl.constexpr,
+    N: tl.constexpr,
+    PAD: tl.constexpr,
+    TF32: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    TAPS: tl.constexpr = 9 if PAD else 1
+    ACROSS: tl.constexpr = (K + BK - 1) // BK
+    tap = tl.program_id(0) % TAPS
+    k = tl.program_id(0) // TAPS % ACROSS * BK + tl.arange(0, BK)
+    n = tl.program_id(0) // TAPS // ACROSS * BN + tl.arange(0, BN)
+    first = tl.program_id(1) * steps * BM
+    # Rows and columns advance by carries: dividing would cost as much as the product.
+    row = (first + tl.arange(0, BM)) // width % height
+    column = (first + tl.arange(0, BM)) % width
+    more_rows, more_columns = BM // width % height, BM % width
+
+    total = tl.zeros((BN, BK), tl.float32)
+    for step in range(steps):
+        m = first + step * BM + tl.arange(0, BM)
+        read = m + (source(row, tap // 3 - 1, height, roll, PAD) - row) * width
+        read += source(column, tap % 3 - 1, width, 0, PAD) - column
+        valid = (m < positions)[:, None]
+        g = tl.load(grad + m.to(tl.int64)[:, None] * N + n[None, :], valid & (n < N)[None, :], 0.0)
+        a = tl.load(x + read.to(tl.int64)[:, None] * K + k[None, :], valid & (k < K)[None, :], 0.0)
+        total = _dot(tl.trans(g), a, total, TF32)
+        column += more_columns
+        row += more_rows + (column >= width).to(tl.int32)
+        column = tl.where(column >= width, column - width, column)
+        row = tl.where(row >= height, row - height, row)
+    at = ((tl.program_id(1).to(tl.int64) * N + n[:, None]) * TAPS + tap) * K + k[None, :]
+    tl.store(partials + at, total, (n < N)[:, None] & (k < K)[None, :])
+
+
+def _tiles(dtype: torch.dtype, tf32: bool) -> list[dict[str, int]]:
+    """Large, then small. All stay within the 99 KB of shared memory that sm_86 gives a block."""
+    small = {"BM": 64, "BN": 64, "BK": 128 // dtype.itemsize, "num_warps": 4, "num_stages": 4}
+    if dtype == torch.float32:
+        small |= {"BK": 32 if tf32 else 16, "num_stages": 3}
+        return [small | {"BM": 128, "num_warps": 8}, small]
+    return [{"BM": 128, "BN": 128, "BK": 64, "num_warps": 8, "num_stages": 3}, small]
+
+
+_compiled: set[tuple[Any, ...]] = set()
+
+
+def gather_product(
+    x: Tensor,
+    packed: Tensor,
+    shape: Shape,
+    position: Tensor | None = None,
+    weight: Tensor | None = None,
+    gate: Tensor | None = None,
+    relu: bool = False,
+    adjoint: bool = False,
+) -> Tensor:
+    """out[p, n] = sum over taps t and k of x[source(p, t), k] * packed[n, t, k].
+
+    With `adjoint`, `x` is an extended gradient. The position map's weights are the last input
+    channel of `weight`, which is [N, taps, K + 1].
+    """
+    n, _, k = packed.shape
+    out = x.new_empty(*shape[:3], n)
+    tensors = (x, packed, out, position, weight, gate)
+    fixed = (k, n, shape.pad, adjoint, relu, shape.tf32)
+    large, small = (
+        t | {"BN": tile(n, t["BN"]), "BK": tile(k, t["BK"])} for t in _tiles(x.dtype, shape.tf32)
+    )
+
+    def programs(tiles: dict[str, int]) -> int:
+        return triton.cdiv(shape.positions, tiles["BM"]) * triton.cdiv(n, tiles["BN"])
+
+    def launch(tiles: dict[str, int], count: int) -> None:
+        sizes = (shape.positions, shape.height, shape.width, shape.roll)
+        _gather_product[(count,)](*tensors, *sizes, *fixed, **tiles)
+
+    chosen, other = (large, small) if programs(large) >= shape.processors else (small, large)
+    key = (x.device, *fixed, *(t if t is None else t.dtype for t in tensors))
+    if key not in _compiled:
+        launch(other, 0)  # compile it now, not when another image size comes
+        _compiled.add(key)
+    launch(chosen, programs(chosen))
+    return out
+
+
+def splits(shape: Shape, tiles: int) -> int:
+    """Into how many runs the sum over positions is cut, so that it fills the card."""
+    return max(1, min(2 * shape.processors // tiles, shape.positions // 256))
+
+
+def weight_product(grad: Tensor, x: Tensor, shape: Shape) -> Tensor:
+    """float32 [splits, N, taps, K]: partial sums, added later in a fixed order."""
+    n, k = grad.shape[-1], x.shape[-1]
+    side, run = (64, 32) if x.dtype == torch.float32 else (128, 64)
+    tiles = {"BM": run, "BN": tile(n, side), "BK": tile(k, side)}
+    programs = shape.taps * triton.cdiv(n, tiles["BN"]) * triton.cdiv(k, tiles["BK"])
+    count = splits(shape, programs)
+    partials = x.new_empty(count, n, shape.taps, k, dtype=torch.float32)
+    _weight_product[programs, count](
+        *(grad, x, partials, shape.positions, shape.height, shape.width, shape.roll),
+        *(triton.cdiv(shape.positions, count * run), k, n, shape.pad, shape.tf32),
+        **tiles,
+        num_warps=8,
+        num_stages=3,
+    )
+    return partials

@@ -1,0 +1,59 @@
+"""Builds the CUDA extension where nvcc exists. UFFC_REQUIRE_CUDA=1 makes any failure fatal."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+REQUIRED = os.environ.get("UFFC_REQUIRE_CUDA", "0") not in ("", "0")
+
+
+def find_nvcc() -> str | None:
+    if named := os.environ.get("CUDACXX"):
+        return shutil.which(named)
+    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    return shutil.which("nvcc") or shutil.which("nvcc", path=str(Path(home, "bin")))
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        nvcc = find_nvcc()
+        if nvcc is None:
+            raise CompileError("nvcc is not on the PATH, in CUDA_HOME or at CUDACXX")
+        import pybind11
+
+        target = Path(self.get_ext_fullpath(ext.name)).resolve()
+        settings = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_CUDA_COMPILER": nvcc,
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": target.parent,
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+        }
+        if architectures := os.environ.get("UFFC_ARCHITECTURES"):
+            settings["UFFC_ARCHITECTURES"] = architectures
+        options = [f"-D{name}={setting}" for name, setting in settings.items()]
+        # A fresh folder each time: CMake's cache would name the tools of an isolated build that
+        # pip has since deleted.
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                source = Path(__file__).resolve().parent
+                subprocess.run(
+                    ["cmake", "-S", source, "-B", folder, "-GNinja", *options], check=True
+                )
+                subprocess.run(["cmake", "--build", folder], check=True)
+            except (OSError, subprocess.CalledProcessError) as error:
+                raise CompileError(f"the CUDA extension did not build: {error}") from error
+
+
+wanted = REQUIRED or find_nvcc() is not None
+setup(
+    ext_modules=[Extension("uffc_fast._cuda", [], optional=not REQUIRED)] if wanted else [],
+    cmdclass={"build_ext": CMakeBuild},
+)

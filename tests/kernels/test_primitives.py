@@ -1,0 +1,162 @@
+"""Each kernel against the `torch` primitive in float64, on the very same inputs.
+
+No ReLU or clip can then fall differently in a gradient, and the error allowed is one rounding.
+"""
+
+import pytest
+import torch
+
+from support import DEVICE, GPU, error
+from uffc_fast.ops import backends, kernel_primitives
+from uffc_fast.ops.primitives import Norm, Window
+from uffc_fast.ops.torch_primitives import TORCH
+
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+TOLERANCE = {F32: 1e-5, BF16: 2**-8, F16: 2**-11}
+DILATED = Window(dilation=2, rolled=True)
+only_triton = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+
+
+def fenced(*shape, dtype=F32):
+    """Random values with NaN on both sides, so that a stray read shows."""
+    count = torch.Size(shape).numel()
+    storage = torch.full((count + 2048,), torch.nan, dtype=dtype, device=DEVICE)
+    return storage[1024:-1024].view(shape).copy_(torch.randn(shape))
+
+
+def widened(arg):
+    if isinstance(arg, Norm):
+        return Norm(*map(widened, arg))
+    if isinstance(arg, torch.Tensor):
+        return arg.cpu().double() if arg.is_floating_point() else arg.cpu()
+    return torch.float64 if isinstance(arg, torch.dtype) else arg
+
+
+def check(backend, name, tolerance, *args):
+    ours = getattr(backends.primitives(backend, args[0], True), name)(*args)
+    expected = getattr(TORCH, name)(*map(widened, args))
+    results = (r if isinstance(r, tuple) else (r,) for r in (ours, expected))
+    for i, (a, b) in enumerate(zip(*results, strict=True)):
+        if b is None:
+            assert a is None
+        else:
+            assert torch.equal(a.isnan().cpu(), b.isnan()), (name, i)
+            assert error(a.nan_to_num(), b.nan_to_num()) <= tolerance, (name, i)
+    return ours
+
+
+IMAGES = [
+    ((2, 3, 4, 1), F32),
+    ((2, 9, 7, 3), F32),
+    ((1, 10, 14, 70), F32),
+    ((3, 8, 9, 6), BF16),
+    ((1, 5, 16, 16), F16),
+] + [((3, 33, 47, 192), BF16), ((2, 256, 256, 4), F32)] * GPU
+
+
+@only_triton
+@pytest.mark.parametrize(("shape", "dtype"), IMAGES)
+def test_transforms(backend, shape, dtype):
+    b, h, w, c = shape
+    x, y = fenced(*shape, dtype=dtype), fenced(b, h, w // 2 + 1, 2 * c, dtype=dtype)
+    for scale, inner in [(1.0, 1.0), (0.25, 2.0)]:
+        check(backend, "spectrum", TOLERANCE[dtype], x, dtype, scale, inner)
+        check(backend, "image", TOLERANCE[dtype], y, w, dtype, scale, 1 / inner)
+
+
+@only_triton
+@pytest.mark.parametrize("clip", [True, False])
+@pytest.mark.parametrize(("shape", "dtype"), IMAGES)
+def test_skip_and_clip(backend, shape, dtype, clip):
+    b, h, w, c = shape
+    x, grad = fenced(*shape, dtype=dtype).add_(1), fenced(*shape, dtype=dtype)
+    y, logit = fenced(b, h, w // 2 + 1, 2 * c, dtype=dtype), fenced().fill_(0.3)
+    tolerance = TOLERANCE[dtype]
+    _, stats = check(backend, "spectrum_and_range", tolerance, x, dtype, 0.5)
+    out, change = check(
+        backend, "skip_clip", tolerance, y, x, stats if clip else None, logit, 4.0, True
+    )
+    assert bool(change.isnan().any()) == clip and out.isfinite().all()
+    _, sums = check(backend, "skip_clip_backward", tolerance, grad, change, logit, clip)
+    check(backend, "input_gradient", tolerance, y, grad, change, sums, logit)
+
+
+CONVOLUTIONS = [  # batch, height, width, inputs, outputs, kernel, window, position map, type
+    (1, 3, 3, 2, 2, 3, DILATED, True, F32),
+    (2, 9, 4, 6, 6, 3, DILATED, True, F32),
+    (2, 4, 5, 24, 24, 3, DILATED, True, BF16),
+    (1, 8, 7, 10, 10, 3, Window(), True, F16),
+    (3, 5, 6, 6, 6, 1, Window(), True, F32),
+    (1, 2, 5, 5, 3, 3, Window(), False, F32),
+    (1, 5, 4, 136, 130, 1, Window(), False, BF16),
+    (4, 15, 17, 8, 8, 3, DILATED, True, BF16),  # large tiles, and several runs of positions
+    (2, 23, 23, 4, 72, 1, Window(), True, F32),
+] + [(b, 32, 17, 384, 384, 3, DILATED, True, t) for b in (1, 16) for t in TOLERANCE] * GPU
+
+
+def operands(b, h, w, inputs, outputs, kernel, mapped, dtype):
+    x, grad = fenced(b, h, w, inputs, dtype=dtype), fenced(b, h, w, outputs, dtype=dtype)
+    weight = fenced(outputs, kernel, kernel, inputs + mapped).permute(0, 3, 1, 2)
+    position = fenced(h, w) if mapped else None
+    for master in (weight, position) if mapped else (weight,):
+        master.copy_(master.to(dtype))
+    return x, grad, weight, position
+
+
+@pytest.mark.parametrize(
+    "case", CONVOLUTIONS, ids=lambda case: "-".join(map(str, case[:6] + case[8:]))
+)
+def test_convolution(backend, case):
+    *sizes, window, mapped, dtype = case
+    x, grad, weight, position = operands(*sizes, mapped, dtype)
+    gated = window == DILATED
+    out = check(backend, "convolve", TOLERANCE[dtype], x, weight, position, window, not gated)
+    args = (grad, x, weight, position, window, gated, True)
+    grads = check(backend, "convolve_backward", TOLERANCE[dtype], *args)
+    if GPU:  # a result that moves is a race
+        kernels = backends.primitives(backend, x, True)
+        assert torch.equal(out, kernels.convolve(x, weight, position, window, not gated))
+        assert all(map(torch.equal, grads[:2], kernels.convolve_backward(*args)[:2]))
+
+
+def test_tf32_rounds_to_nearest(backend, monkeypatch):
+    """Truncation would shrink a product of positive numbers by 7e-4."""
+    monkeypatch.setattr(kernel_primitives, "allows_tf32", lambda _: True)
+    x, grad, weight, position = (t.abs_() for t in operands(2, 6, 5, 12, 12, 3, True, F32))
+    out = check(backend, "convolve", 1.5e-4, x, weight, position, DILATED, False)
+    check(backend, "convolve_backward", 1.5e-4, grad, x, weight, position, DILATED, False, True)
+    exact = TORCH.convolve(*map(widened, (x, weight, position)), DILATED, False)
+    assert error(out, exact) > 1e-6
+
+
+def test_relu_keeps_nan(backend):
+    x, _, weight, _ = operands(1, 4, 4, 4, 4, 1, False, F32)
+    x[0, 0, 0, 0] = torch.nan
+    assert check(backend, "convolve", 1e-5, x, weight, None, Window(), True).isnan().sum() == 4
+
+
+@only_triton
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((2, 3, 3, 5), F32), ((1, 91, 91, 64), F32), ((2, 9, 8, 80), BF16), ((3, 7, 7, 8), F16)],
+)
+def test_batch_norm(backend, shape, dtype):
+    x, grad, residual = (fenced(*shape, dtype=dtype) for _ in range(3))
+    x.add_(20)  # where a variance from sums of squares would lose its digits
+    weight, bias = fenced(shape[3]), fenced(shape[3])
+    _, mean, var = check(
+        backend, "batch_norm_relu", TOLERANCE[dtype], x, weight, bias, 1e-5, residual
+    )
+    norm = Norm(weight, bias, mean, var, 1e-5)
+    check(backend, "norm_relu", TOLERANCE[dtype], x, norm, None)
+    grad *= ((x - mean) * (var + 1e-5).rsqrt() * weight + bias).abs() > 1e-4  # clear of the kink
+    for batch in (True, False):
+        check(backend, "norm_relu_backward", TOLERANCE[dtype], grad, x, norm, batch)
+
+
+@only_triton
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_sign_bits(backend, dtype):
+    x, residual, grad = (fenced(2, 13, 11, 16, dtype=dtype) for _ in range(3))
+    out, signs = check(backend, "relu_signs", TOLERANCE[dtype], x, residual)
+    assert torch.equal(check(backend, "gate", 0, grad, signs), grad * (out > 0))

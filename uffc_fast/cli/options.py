@@ -1,0 +1,30 @@
+"""Options and printing that several commands share."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda, cuda:1 and so on. By default a GPU, if any.")
+]
+Precision = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")]
+Backend = Annotated[str | None, typer.Option(help="auto, reference, torch, triton or cuda.")]
+Mae = Annotated[
+    str | None, typer.Option(help="Where a FAR model finds its MAE, if that has moved.")
+]
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)

@@ -1,0 +1,126 @@
+"""`uffc train`, `uffc train-mae` and `uffc plan`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from uffc_fast.cli.options import Backend, Device, Precision, print_table
+
+Folder = Annotated[Path, typer.Argument(help="Photos, in any formats and subfolders.")]
+Out = Annotated[Path, typer.Option(help="The run's folder.")]
+Preset = Annotated[
+    str | None,
+    typer.Option(
+        help="uffc (the default), big-uffc, lama, big-lama, far, uffc-far, tiny or tiny-lama."
+    ),
+]
+Size = Annotated[int | None, typer.Option(help="The side of a crop.")]
+BatchSize = Annotated[int | None, typer.Option(help="Images a step, in each process.")]
+Steps = Annotated[int | None, typer.Option(help="The step to stop at.")]
+Val = Annotated[
+    Path | None, typer.Option(help="Photos to validate on. By default a few are held out.")
+]
+Config = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
+Set = Annotated[list[str] | None, typer.Option("--set", help="key=value; may be repeated.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
+Memory = Annotated[float | None, typer.Option(help="GiB to stay within. By default what is free.")]
+
+
+def _overrides(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+    from uffc_fast.settings import parse_assignments
+
+    return {k: v for k, v in flags.items() if v is not None} | parse_assignments(assignments or ())
+
+
+def train(
+    folder: Folder,
+    out: Out,
+    preset: Preset = None,
+    size: Size = None,
+    batch: BatchSize = None,
+    steps: Steps = None,
+    val: Val = None,
+    init: Annotated[str | None, typer.Option(help="A model to fine-tune.")] = None,
+    resume: Resume = False,
+    config: Config = None,
+    set_: Set = None,
+    memory: Memory = None,
+    precision: Precision = None,
+    backend: Backend = None,
+    device: Device = None,
+) -> None:
+    """Train or fine-tune a model on a folder of photos."""
+    from uffc_fast.training import resolve, run
+
+    flags = _overrides(
+        set_,
+        size=size,
+        batch=batch,
+        steps=steps,
+        val=val,
+        memory=memory,
+        precision=precision,
+        backend=backend,
+        device=device,
+    )
+    run.train(
+        folder,
+        out,
+        config=config,
+        init=init,
+        resume=resume,
+        **resolve.requested(preset, None, flags),
+    )
+    print(out / "model.safetensors")
+
+
+def train_mae(
+    folder: Folder,
+    out: Out,
+    batch: BatchSize = None,
+    steps: Steps = None,
+    val: Val = None,
+    init: Annotated[str, typer.Option(help="The MAE to start from.")] = "facebook/vit-mae-base",
+    resume: Resume = False,
+    config: Config = None,
+    set_: Set = None,
+    precision: Precision = None,
+    device: Device = None,
+) -> None:
+    """Fine-tune the masked autoencoder that FAR models take their priors from."""
+    from uffc_fast.training import autoencoding, resolve
+
+    flags = _overrides(set_, batch=batch, steps=steps, val=val, precision=precision, device=device)
+    autoencoding.train_mae(
+        folder, out, config=config, init=init, resume=resume, **resolve.requested(None, None, flags)
+    )
+    print(out / "model.safetensors")
+
+
+def plan(
+    preset: Preset = None,
+    size: Size = None,
+    batch: BatchSize = None,
+    memory: Annotated[
+        float | None, typer.Option(help="GiB to stay within. By default no limit.")
+    ] = None,
+    config: Config = None,
+    set_: Set = None,
+    precision: Precision = None,
+) -> None:
+    """Predict the memory of a training step, with no GPU and no downloads."""
+    from uffc_fast.training import planning, resolve
+    from uffc_fast.training.memory import GIB
+
+    flags = _overrides(set_, size=size, batch=batch, memory=memory, precision=precision)
+    settings = resolve.from_scratch(resolve.requested(preset, config, flags))
+    precision = "bfloat16" if settings.precision == "auto" else settings.precision
+    found = planning.planner(settings, precision).fit((settings.memory or float("inf")) * GIB)
+    print(
+        f"{settings.preset}, {settings.size} px x {settings.batch}, {precision}: {found.savings.describe()}"
+    )
+    print_table(
+        ("part", "GiB"),
+        [(k, f"{v / GIB:.2f}") for k, v in (found.parts | {"total": found.total}).items()],
+    )

@@ -1,0 +1,48 @@
+"""Progress on standard error: a bar on a terminal, and a line now and then in a log file."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from rich import progress as rich
+from rich.console import Console
+
+_LINE_SECONDS = 30
+
+
+class Bar:
+    def __init__(self, display: rich.Progress, task: rich.TaskID) -> None:
+        self._display, self._task, self._printed = display, task, time.monotonic()
+
+    def describe(self, note: str) -> None:
+        self._display.update(self._task, note=note)
+
+    def advance(self) -> None:
+        self._display.advance(self._task)
+        if (
+            not self._display.console.is_terminal
+            and time.monotonic() > self._printed + _LINE_SECONDS
+        ):
+            self._display.console.print(self._display)
+            self._printed = time.monotonic()
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Bar]:
+    columns = (
+        rich.TextColumn("{task.description}", markup=False),
+        rich.BarColumn(12),
+        rich.MofNCompleteColumn(),
+        rich.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+        rich.TextColumn("{task.fields[note]}", markup=False),
+    )
+    console = Console(stderr=True)
+    console.width = console.width if console.is_terminal else 120
+    with rich.Progress(
+        *columns,
+        console=console,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        speed_estimate_period=300,
+    ) as display:
+        yield Bar(display, display.add_task(title, total=total, completed=done, note=""))

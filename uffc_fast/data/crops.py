@@ -1,0 +1,65 @@
+"""Square crops of photos: random and augmented for training, central for scoring."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.random import Generator
+from PIL import Image
+
+from uffc_fast.data import pillow
+from uffc_fast.settings import check_ranges
+
+_LUMA = np.array([0.299, 0.587, 0.114])
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    scale: float = 16.0  # a crop covers from 1 to this many times its size, as the photo allows
+    flip: bool = True
+    colour: float = 0.1  # brightness, contrast and saturation each change by up to this share
+
+    def __post_init__(self) -> None:
+        check_ranges(self, scale=(1, 1024), colour=(0, 1))
+
+
+def _cut(image: Image.Image, size: int, side: float, across: float, down: float) -> Image.Image:
+    """A square of `side` pixels, placed at the given shares of the slack, resized to `size`."""
+    width, height = image.size
+    zoom = side / size
+    # A JPEG decodes at a half, a quarter or an eighth of its size for that much less work.
+    draft = image.draft(None, (math.ceil(width / zoom), math.ceil(height / zoom)))
+    shrink = draft[1][2] / width if draft else 1
+    left, top = int(across * (width - side)) * shrink, int(down * (height - side)) * shrink
+    right, bottom = left + side * shrink, top + side * shrink
+    outer = (int(left), int(top), math.ceil(right), math.ceil(bottom))
+    box = (left - outer[0], top - outer[1], right - outer[0], bottom - outer[1])
+    return pillow.to_rgb(image.crop(outer)).resize((size, size), Image.Resampling.BICUBIC, box)
+
+
+def _recolour(crop: Image.Image, rng: Generator, strength: float) -> Image.Image:
+    brightness, contrast, saturation = 1 + rng.uniform(-strength, strength, 3)
+    matrix = brightness * contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
+    offset = np.full((3, 1), 128 * brightness * (1 - contrast))
+    return crop.convert("RGB", tuple(np.hstack((matrix, offset)).flat))
+
+
+def random_crop(path: Path, size: int, rng: Generator, augmentation: Augmentation) -> np.ndarray:
+    """uint8 [size, size, 3]. A photo smaller than that is enlarged."""
+    with pillow.opened(path) as image:
+        largest = min(*image.size, size * augmentation.scale)
+        side = min(largest, round(size * (largest / size) ** rng.random()))
+        crop = _cut(image, size, side, rng.random(), rng.random())
+        turn = pillow.orientation(image)
+    if augmentation.colour:
+        crop = _recolour(crop, rng, augmentation.colour)
+    pixels = pillow.upright(np.asarray(crop), turn)
+    return pixels[:, ::-1] if augmentation.flip and rng.random() < 0.5 else pixels
+
+
+def centre_crop(path: Path, size: int | None) -> np.ndarray:
+    """The largest central square at `size`, or with None the whole photo, the right way up."""
+    with pillow.opened(path) as image:
+        crop = _cut(image, size, min(image.size), 0.5, 0.5) if size else pillow.to_rgb(image)
+        return pillow.upright(np.asarray(crop), pillow.orientation(image))

@@ -1,0 +1,131 @@
+"""The pretrained networks behind LPIPS and FID, each with the label that its scores must carry."""
+
+import importlib
+import logging
+import tempfile
+from pathlib import Path
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uffc_fast.errors import InputError
+from uffc_fast.files import atomic_write
+from uffc_fast.weights import tensors
+from uffc_fast.weights.sources import locate
+
+_log = logging.getLogger("uffc_fast")
+
+VGG = "timm/vgg16.tv_in1k"  # torchvision's weights, which LPIPS was calibrated on
+OTHER_INCEPTION = "timm/inception_v3.tv_in1k"
+_FID_CLASSES = 1008
+_TILE = 1024  # pixels a side; LPIPS takes a larger photo in parts
+
+
+def extra(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError(
+            f'this score needs the `eval` extra, pip install ".[eval]": {error}'
+        ) from error
+
+
+def _load(module: nn.Module, state: tensors.State, source: object) -> None:
+    wanted = {k: t for k, t in module.state_dict().items() if not k.endswith("num_batches_tracked")}
+    state = {key: state[key] for key in wanted.keys() & state.keys()}
+    tensors.check_shapes(wanted, state, source)
+    module.load_state_dict(state, strict=False)
+
+
+class Lpips(nn.Module):
+    """Zhang et al. (CVPR 2018), version 0.1, on VGG-16 or AlexNet, whichever the weights are."""
+
+    def __init__(self, source: str = VGG) -> None:
+        super().__init__()
+        models, package = extra("torchvision.models"), extra("lpips").__file__
+        state = tensors.under(tensors.read(locate(source))[0], "features.")
+        alex = "0.weight" in state and state["0.weight"].shape[-1] == 11
+        name, self._taps = ("alex", (1, 4, 7, 9, 11)) if alex else ("vgg", (3, 8, 15, 22, 29))
+        with torch.device("meta"):
+            self.layers = (models.alexnet() if alex else models.vgg16()).features[
+                : self._taps[-1] + 1
+            ]
+        tensors.fill(self.layers, state, source)
+        self.layers.to(memory_format=torch.channels_last)
+        heads = tensors.read(Path(str(package)).parent / "weights" / "v0.1" / f"{name}.pth")[0]
+        self.heads = nn.ParameterList(heads[f"lin{i}.model.1.weight"] for i in range(5))
+        self.shift = nn.Buffer(torch.tensor([-0.030, -0.088, -0.188]).view(3, 1, 1))
+        self.spread = nn.Buffer(torch.tensor([0.458, 0.448, 0.450]).view(3, 1, 1))
+        self.label = f"LPIPS-{name}"
+
+    def _distance(self, pair: Tensor) -> Tensor:
+        x = ((2 * pair - 1 - self.shift) / self.spread).contiguous(
+            memory_format=torch.channels_last
+        )
+        total, heads = torch.zeros(len(x) // 2, device=x.device), iter(self.heads)
+        for index, layer in enumerate(self.layers):
+            x = layer(x)
+            if index in self._taps:
+                a, b = (x / (x.square().sum(1, keepdim=True).sqrt() + 1e-10)).chunk(2)
+                total += ((a - b).square().mean((2, 3)) * next(heads).flatten()).sum(1)
+        return total
+
+    def forward(self, y: Tensor, t: Tensor) -> Tensor:
+        rows, columns = (-(-side // _TILE) for side in y.shape[2:])
+        tiles = [
+            p
+            for strip in torch.cat((y, t)).tensor_split(rows, 2)
+            for p in strip.tensor_split(columns, 3)
+        ]
+        return torch.stack([self._distance(tile) for tile in tiles]).mean(0)
+
+
+class Inception(nn.Module):
+    """The 2,048 pooled features. Only the standard weights give an FID that others' compare with."""
+
+    def __init__(self, source: str | None = None) -> None:
+        super().__init__()
+        fidelity = extra("torch_fidelity.feature_extractor_inceptionv3")
+        path = locate(source) if source else self._fetch(fidelity.URL_INCEPTION_V3)
+        state = tensors.read(path)[0]
+        self.standard = len(state.get("fc.bias", ())) == _FID_CLASSES
+        if self.standard:
+            # Its constructor would load the file by itself, so it gets a checked copy.
+            with tempfile.TemporaryDirectory() as folder:
+                torch.save(state, Path(folder, "weights.pth"))
+                self.network = fidelity.FeatureExtractorInceptionV3(
+                    "inception",
+                    ["2048"],
+                    feature_extractor_weights_path=str(Path(folder, "weights.pth")),
+                )
+        else:
+            self.network = extra("torchvision.models").inception_v3(
+                aux_logits=False, init_weights=False
+            )
+            self.network.fc = nn.Identity()
+            _load(self.network, state, source or OTHER_INCEPTION)
+        self.suffix = "" if self.standard else " (non-standard)"
+        self.eval()
+
+    @staticmethod
+    def _fetch(url: str) -> Path:
+        path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+        try:
+            if not path.exists():
+                with atomic_write(path) as temporary:
+                    torch.hub.download_url_to_file(url, str(temporary))
+        except OSError as error:
+            _log.warning(
+                "The standard FID weights could not be fetched (%s), so %s stands in. For a "
+                "comparable FID, download %s and give it as --inception.",
+                *(error, OTHER_INCEPTION, url),
+            )
+            return locate(OTHER_INCEPTION)
+        return path
+
+    def forward(self, image: Tensor) -> Tensor:
+        if self.standard:
+            return self.network((image * 255).round().byte())[0]
+        return self.network(2 * F.interpolate(image, (299, 299), mode="bilinear") - 1)

@@ -1,0 +1,1 @@
+"""Inpainting real photos."""

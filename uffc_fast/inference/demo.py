@@ -1,0 +1,23 @@
+"""The demonstration: a hole in a photo of bricks, filled by learning from the rest of it."""
+
+from pathlib import Path
+
+import numpy as np
+import skimage.data
+
+from uffc_fast.data import writing
+from uffc_fast.data.sheets import with_hole, write_sheet
+from uffc_fast.inference.api import inpaint
+
+
+def demo(out: Path, steps: int | None = None) -> float:
+    """Write a before and after sheet, and return the PSNR inside the hole."""
+    writing.format_for(out)
+    grey = skimage.data.brick().reshape(256, 2, 256, 2).mean((1, 3)).round().astype(np.uint8)  # CC0
+    photo, hole = np.stack([grey] * 3, axis=2), np.zeros(grey.shape, bool)
+    hole[96:160, 96:160] = True
+    result = inpaint(None, np.where(hole[..., None], 0, photo), hole, steps=steps)
+    write_sheet(
+        out, ["with a hole", "filled", "the photo"], [[with_hole(photo, hole), result, photo]], 320
+    )
+    return float(10 * np.log10(255**2 / np.mean((result[hole].astype(float) - photo[hole]) ** 2)))

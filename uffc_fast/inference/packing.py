@@ -1,0 +1,42 @@
+"""A generator for inference only: BatchNorm folded away, and weights already in the compute type."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from uffc_fast.models.blocks import FourierLayer
+from uffc_fast.models.generator import Generator
+from uffc_fast.models.layers import ConvNormRelu, Upsample
+from uffc_fast.models.units import FourierUnit
+from uffc_fast.ops.layers import Shift
+
+
+@torch.no_grad()
+def packed(model: Generator, dtype: torch.dtype) -> Generator:
+    # Weights that are not replaced below stay shared with `model`.
+    twin = copy.deepcopy(model, {id(p): p for p in model.parameters()}).eval()
+
+    def fold(owner: nn.Module, name: str, offset: Tensor | None = None) -> Tensor:
+        norm = getattr(owner, name)
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        mean = norm.running_mean if offset is None else norm.running_mean - offset
+        setattr(owner, name, Shift((norm.bias - mean * scale).to(dtype)))
+        return scale[:, None, None, None]
+
+    def rescale(conv: nn.Module, scale: Tensor) -> None:
+        assert isinstance(conv.weight, Tensor)
+        out = torch.empty_like(conv.weight, dtype=dtype)
+        conv.weight = nn.Parameter(torch.mul(conv.weight, scale, out=out), requires_grad=False)
+
+    for module in list(twin.modules()):
+        if isinstance(module, ConvNormRelu | FourierUnit):
+            rescale(module.conv, fold(module, "norm"))
+        elif isinstance(module, Upsample):
+            rescale(module.conv, fold(module, "norm", module.conv.bias).transpose(0, 1))
+        elif isinstance(module, FourierLayer):
+            local, global_ = fold(module, "local_norm"), fold(module, "global_norm")
+            rescale(module.from_local, torch.cat((local, global_)))
+            rescale(module.global_to_local, local)
+            rescale(module.expand, global_)
+    return twin

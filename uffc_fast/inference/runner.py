@@ -1,0 +1,85 @@
+"""Running a generator on one picture of any size."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from uffc_fast.errors import InputError
+from uffc_fast.graphs import Graphed
+from uffc_fast.hardware import Precision, autocast, fastest_precision
+from uffc_fast.inference.packing import packed
+from uffc_fast.models.config import MIN_SIDE, STRIDE
+from uffc_fast.models.generator import Generator
+
+# Pictures of one size before its graph is captured; by then `auto` has chosen its kernels.
+_GRAPH_PATIENCE = 32
+
+
+def choose_precision(model: Generator, device: torch.device, asked: str | None) -> str:
+    """By default the one that it was trained in, or float32 where that one would be slow."""
+    if asked is None:
+        trained = model.config.precision
+        native = trained == fastest_precision(device) or (
+            trained == "float16" and device.type == "cuda"
+        )
+        return trained if native else "float32"
+    if asked not in get_args(Precision):
+        raise InputError(
+            f"precision must be one of {', '.join(get_args(Precision))}, not {asked!r}"
+        )
+    return asked
+
+
+@contextlib.contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = [module for module in model.modules() if module.training]
+    for module in modes:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in modes:
+            module.training = True
+
+
+def padded_side(side: Any) -> Any:
+    return torch.sym_max((side + STRIDE - 1) // STRIDE * STRIDE, MIN_SIDE)
+
+
+def mirrored(x: Tensor) -> Tensor:
+    """Extended to sides that the generator takes, by reflections that repeat the edge."""
+    for dim in (2, 3):
+        side = x.shape[dim]
+        if torch.compiler.is_exporting() or padded_side(side) != side:
+            place = torch.arange(padded_side(side), device=x.device)
+            place = place - place // (2 * side) * (2 * side)
+            x = x.index_select(dim, torch.minimum(place, 2 * side - 1 - place))
+    return x
+
+
+class Runner:
+    """A `windows.Fill`."""
+
+    def __init__(self, model: Generator, precision: str | None = None, pack: bool = False) -> None:
+        """With `pack` it runs a faster copy, which no longer follows `model`'s weights."""
+        self._like = next(model.parameters()).new_empty(0)
+        self.precision = choose_precision(model, self._like.device, precision)
+        self.model = packed(model, getattr(torch, self.precision)) if pack else model
+        self._graphed = Graphed(self._complete, _GRAPH_PATIENCE) if self._like.is_cuda else None
+
+    def _complete(self, image: Tensor, mask: Tensor, _: None = None) -> Tensor:
+        with autocast(image.device, self.precision):
+            return self.model.complete(image, mask)
+
+    def __call__(self, image: Tensor, hole: Tensor) -> Tensor:
+        padded, mask = (mirrored(t.to(self._like)) for t in (image[None], hole[None, None]))
+        with evaluating(self.model), torch.cuda.device(self._like.get_device()):
+            result = (self._graphed or self._complete)(padded, mask)
+        result = result[0, :, : hole.shape[0], : hole.shape[1]].float().cpu()
+        if not result.isfinite().all():
+            raise InputError(f"the model's output is not finite in {self.precision}")
+        return result

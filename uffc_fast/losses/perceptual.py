@@ -1,0 +1,65 @@
+"""Terms that compare the features of a network that they do not train."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from uffc_fast.models.generator import Encoder
+from uffc_fast.models.mae import Mae, normalise
+from uffc_fast.models.resnet import FrozenResNet
+from uffc_fast.ops.primitives import wide
+
+
+class _MeanSquare(torch.autograd.Function):
+    """Sums in float32 but keeps its input as it is; `mse_loss` would keep two float32 copies."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.to(wide(x.dtype), copy=True).square_().mean()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        return x * (grad * (2 / x.numel()))
+
+
+def squared_distance(a: Tensor, b: Tensor) -> Tensor:
+    return _MeanSquare.apply(a - b)
+
+
+def _summed(features: Callable[[Tensor], Sequence[Tensor]], y: Tensor, t: Tensor) -> Tensor:
+    with torch.no_grad():
+        targets = list(features(t))
+    ours = list(features(y))
+    return torch.stack(
+        [squared_distance(ours.pop(), targets.pop()) for _ in range(len(ours))]
+    ).sum()
+
+
+def resnet(y: Tensor, t: Tensor, network: FrozenResNet) -> Tensor:
+    with torch.autocast(y.device.type, enabled=False):  # its weights are in the compute type
+        return _summed(lambda image: network(normalise(image)), y, t)
+
+
+def mae(y: Tensor, t: Tensor, network: Mae) -> Tensor:
+    """At a quarter, a half and three quarters of the encoder's depth."""
+    depths = sorted({max(1, len(network.layers) * i // 4) for i in (1, 2, 3)})
+    with torch.autocast(y.device.type, enabled=False):
+        return _summed(lambda image: network.features(image, depths), y, t)
+
+
+def self_perceptual(y: Tensor, t: Tensor, encoder: Encoder) -> Tensor:
+    """With the encoder's stored BatchNorm statistics, and no gradient for its weights."""
+    frozen = {name: p.detach() for name, p in encoder.named_parameters()}
+    empty, modes = torch.zeros_like(t[:, :1]), {m: m.training for m in encoder.modules()}
+    encoder.eval()
+    try:
+        return _summed(lambda x: torch.func.functional_call(encoder, frozen, (x, empty)), y, t)
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,42 @@
+"""Terms that compare the images themselves."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def l1(y: Tensor, t: Tensor) -> Tensor:
+    return (y - t).abs().mean()
+
+
+def l1_known(y: Tensor, t: Tensor, mask: Tensor) -> Tensor:
+    return ((1 - mask) * (y - t).abs()).mean()
+
+
+def frequency(y: Tensor, t: Tensor) -> Tensor:
+    return torch.fft.fft2(y - t, norm="ortho").abs().mean()
+
+
+def wavelet(y: Tensor, t: Tensor) -> Tensor:
+    """RMS of the detail bands of an orthonormal one-level Haar transform of the difference."""
+    difference = y - t
+    a, b, c, d = (difference[:, :, i::2, j::2] for i in (0, 1) for j in (0, 1))
+    bands = torch.stack((a + b - c - d, a - b + c - d, a - b - c + d))
+    # Unlike a square root, a norm has a finite gradient at zero.
+    return torch.linalg.vector_norm(bands) / (2 * math.sqrt(bands.numel()))
+
+
+def grain(y: Tensor, t: Tensor) -> Tensor:
+    """How far local contrast differs, in two directions at three scales. It is not in the papers.
+
+    Blur scores badly and a texture that is merely shifted scores well, with no network to fetch.
+    """
+    distances = []
+    for _ in range(3):
+        for dim in (2, 3):
+            a, b = (F.avg_pool2d(x.diff(dim=dim).abs(), 4, 2) for x in (y, t))
+            distances.append(l1(a, b))
+        y, t = F.avg_pool2d(y, 2), F.avg_pool2d(t, 2)
+    return torch.stack(distances).mean()

@@ -1,0 +1,151 @@
+"""Predicting a step's memory on fake tensors, and choosing the fastest settings that fit."""
+
+import bisect
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
+
+from uffc_fast.data.batches import Batch
+from uffc_fast.errors import InputError
+from uffc_fast.models.config import MIN_SIDE
+from uffc_fast.ops import backends
+from uffc_fast.ops.tally import Remembered, Tally
+from uffc_fast.training.config import TrainConfig
+from uffc_fast.training.learner import Learner, Savings
+
+GIB = 2**30
+# What no tensor shows. On a GPU: the context and kernels; on the CPU: Python and the libraries.
+RUNTIME = 0.7 * GIB
+# Workspaces of cuDNN, cuFFT or oneDNN, and the allocator's gaps, as a share of the step's tensors.
+WORKSPACE = 0.12
+
+
+@dataclass(frozen=True)
+class Plan:
+    savings: Savings
+    parts: dict[str, float]  # bytes
+
+    @property
+    def total(self) -> float:
+        return sum(self.parts.values())
+
+
+def _bytes(*things: Any) -> int:
+    states = [t.state_dict() if isinstance(t, nn.Module) else t for t in things]
+    return sum(t.numel() * t.element_size() for t in tree_leaves(states) if isinstance(t, Tensor))
+
+
+class Planner:
+    def __init__(self, config: TrainConfig, make: Callable[[], Learner[Any]]) -> None:
+        """`make` builds the learner on the meta device."""
+        self.config, self._mode = config, FakeTensorMode()
+        with torch.device("meta"):
+            learner = self._learner = make()
+        self._fixed = {
+            "weights": (weights := _bytes(*learner.networks.values())),
+            "optimiser and average": _bytes(learner.state()) - weights,
+            "frozen networks": _bytes(*learner.frozen()),
+        }
+        # Only fake tensors have a device, and so autocast and the real choice of layouts.
+        for network in (*learner.networks.values(), *learner.frozen()):
+            state = network.state_dict().items()
+            with self._mode:
+                fakes = {
+                    k: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for k, t in state
+                }
+            network.load_state_dict(fakes, assign=True)
+        with self._mode:
+            learner.device, learner.scale = torch.device("cpu"), torch.ones(())
+        self._tally = Tally()
+        self._primitives: Any = Remembered(self._tally)
+        self.predict = functools.cache(self._predict)
+
+    def _predict(self, savings: Savings, size: int, batch: int) -> Plan:
+        learner, tally = self._learner, self._tally
+        start = tally.peak = tally.live
+        learner.savings = savings
+        networks = list(learner.networks.values())
+        literal = self.config.backend == "reference"
+        backend = (
+            backends.use_backend("reference") if literal else backends.standing_in(self._primitives)
+        )
+        with self._mode, backend, tally:
+            fake = Batch(torch.empty(batch, 3, size, size), torch.empty(batch, 1, size, size))
+            learner.gradients(fake, learner.heaviest_phase())
+            for network in networks:
+                network.zero_grad()
+        moving = {
+            "activations and gradients": tally.peak - start,
+            "workspaces": WORKSPACE * (tally.peak - start),
+        }
+        return Plan(savings, {**self._fixed, **moving, "runtime": RUNTIME})
+
+    def fit(self, budget: float) -> Plan:
+        """The first of `ladder` that fits, or an error that says what would."""
+        size, batch = self.config.size, self.config.batch
+        steps = ladder(self.config)
+        if self.predict(steps[0], size, batch).total <= budget:
+            return self.predict(steps[0], size, batch)
+        first = bisect.bisect(
+            steps, False, 1, key=lambda s: self.predict(s, size, batch).total <= budget
+        )
+        if first < len(steps):
+            return self.predict(steps[first], size, batch)
+        raise InputError(self._refusal(steps[-1], budget))
+
+    def _refusal(self, leanest: Savings, budget: float) -> str:
+        size, batch = self.config.size, self.config.batch
+        need = self.predict(leanest, size, batch).total
+        message = f"{size} px x {batch} needs {need / GIB:.1f} GiB at the least, and there are {budget / GIB:.1f}"
+        sizes = range(MIN_SIDE, size + 1, MIN_SIDE)
+        single = leanest._replace(splits=1)
+        fitting = bisect.bisect(
+            sizes, False, key=lambda s: self.predict(single, s, 1).total > budget
+        )
+        if not fitting:
+            return f"{message}; no size fits, so choose a smaller preset"
+        return f"{message}; --size {sizes[fitting - 1]} --batch 1 would fit"
+
+
+def ladder(config: TrainConfig) -> list[Savings]:
+    """From the fastest settings to the leanest."""
+    batch, most = config.batch, config.model.blocks + 2
+    chunks = sorted({batch, -(-batch // 2), -(-batch // 4)}, reverse=True)
+    # A 512 px image keeps a card busy by itself; smaller ones go one at a time only at the end.
+    busy = min(chunks[-1], max(1, (512 // config.size) ** 2))
+    steps = [Savings(0, chunk) for chunk in chunks]
+    steps += [Savings(recompute, busy) for recompute in range(most + 1)]
+    lengths = sorted({-(-batch // splits) for splits in range(1, batch + 1)}, reverse=True)
+    steps += [Savings(most, 1, -(-batch // length)) for length in lengths]
+    return list(dict.fromkeys(steps))
+
+
+def available(config: TrainConfig, device: torch.device) -> float:
+    """Bytes for the whole process. Call it before the networks are on the device."""
+    if config.memory is not None:
+        return config.memory * GIB
+    if device.type == "cuda":  # the context exists by now, and is most of RUNTIME
+        return torch.cuda.mem_get_info(device)[0] + RUNTIME / 2
+    if hasattr(os, "sysconf"):  # all of it, so that a resumed run makes the same choice
+        return (
+            os.sysconf("SC_PHYS_PAGES")
+            * os.sysconf("SC_PAGE_SIZE")
+            / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        )
+    return float("inf")
+
+
+def ceiling(config: TrainConfig) -> float:
+    """More than a step needs with no savings at all, to spare small runs the simulation."""
+    model, loss = config.model, config.loss
+    body = (model.width / 64) * (model.blocks + 6) / 15
+    extras = bool(loss.resnet or loss.mae or model.has_priors)
+    per_image = (0.7 * body + 0.5 * extras + 0.1) * max(config.size / 256, extras) ** 2
+    return GIB * (1 + 2 * extras + 3 * body * model.width / 64 + config.batch * per_image)

@@ -1,0 +1,39 @@
+"""The memory plan of a config, with stand-ins for the pretrained networks: nothing is fetched."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from uffc_fast.models.discriminator import Discriminator
+from uffc_fast.models.generator import Generator
+from uffc_fast.models.mae import Mae, MaeConfig
+from uffc_fast.models.resnet import FrozenResNet, resnet50_shapes
+from uffc_fast.training.config import TrainConfig
+from uffc_fast.training.inpainting import Inpainting, Networks
+from uffc_fast.training.memory import Planner
+
+
+def stand_ins(config: TrainConfig) -> Networks:
+    """Networks of the default shapes. The frozen ones are random: fit to measure, not to train."""
+    loss, generator = config.loss, Generator(config.model)
+    mae = Mae(MaeConfig()).requires_grad_(False) if loss.mae or config.model.has_priors else None
+    generator.frozen.mae = mae if config.model.has_priors else None
+    return Networks(
+        generator,
+        Discriminator(config.discriminator_width) if loss.needs_discriminator else None,
+        FrozenResNet(resnet50_shapes()) if loss.resnet else None,
+        mae,
+    )
+
+
+class _Rehearsal(Inpainting):
+    def slices(self, count: int, length: int) -> Iterator[tuple[slice, float]]:
+        """Equal runs take equal memory, except that a second split finds gradients in place."""
+        return itertools.islice(super().slices(count, length), min(self.savings.splits, 2))
+
+
+def planner(config: TrainConfig, precision: str) -> Planner:
+    settled = replace(config, precision=precision)  # type: ignore[arg-type]
+    return Planner(config, lambda: _Rehearsal(settled, torch.device("meta"), stand_ins(config)))
