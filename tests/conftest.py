@@ -38,3 +38,55 @@ def backend(request, monkeypatch):
     torch.use_deterministic_algorithms(False)
     torch.backends.cudnn.allow_tf32 = True
     backends._load.cache_clear()
+
+
+@pytest.fixture
+def photos(tmp_path):
+    from support import photo_folder
+
+    return photo_folder(tmp_path / "photos")
+
+
+@pytest.fixture(scope="session")
+def mae_folder(tmp_path_factory):
+    """A small random ViT-MAE, as transformers saves one."""
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 32,
+    }
+    sizes |= {f"decoder_{name}": size for name, size in sizes.items()}
+    config = transformers.ViTMAEConfig(**sizes, initializer_range=0.2)
+    folder = tmp_path_factory.mktemp("mae")
+    transformers.ViTMAEForPreTraining(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def resnet_file(tmp_path_factory):
+    from uffc_fast.models.resnet import resnet50_shapes
+
+    torch.manual_seed(0)
+    path = tmp_path_factory.mktemp("resnet") / "resnet.pth"
+    torch.save(resnet50_shapes(8, (1, 1, 2, 1)), path)
+    return str(path)
+
+
+@pytest.fixture
+def recipe(mae_folder, resnet_file):
+    """Settings for a toy run with every loss."""
+    from support import TOY
+
+    return TOY | {
+        "loss.mae_weights": mae_folder,
+        "loss.resnet_weights": resnet_file,
+        "loss.r1_every": 2,
+    }
+
+
+@pytest.fixture
+def priors(mae_folder):
+    return {"prior_features": True, "prior_attention": 2, "mae": mae_folder, "mae_width": 16}

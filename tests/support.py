@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -70,3 +71,39 @@ def small_model(preset="tiny", **overrides):
         for _ in range(3):
             model(torch.rand(2, 3, 32, 32), (torch.rand(2, 1, 32, 32) > 0.7).float())
     return model.eval()
+
+
+TOY = {  # the smallest run that still has every moving part
+    "size": 32,
+    "batch": 2,
+    "steps": 4,
+    "warmup": 0,
+    "precision": "float32",
+    "device": "cpu",
+    "val_images": 2,
+    "log_every": 1,
+    "model.width": 2,
+    "model.blocks": 1,
+    "discriminator_width": 2,
+}
+
+
+def as_flags(settings):
+    return [part for key, value in settings.items() for part in ("--set", f"{key}={value}")]
+
+
+def uffc(*args):
+    """Run the command in this process; return its exit status, or the message that it died with."""
+    from uffc_fast.cli import main
+
+    try:
+        main([str(arg) for arg in args])
+    except SystemExit as stop:
+        return stop.code
+
+
+def from_hub(load, name):
+    try:
+        return load(name)
+    except uf.InputError as error:
+        pytest.skip(str(error))

@@ -1,6 +1,7 @@
 """A photo exactly as its file holds it: the integers, and what says how to show them."""
 
 import io
+import logging
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -137,6 +138,7 @@ def _beyond_pillow(path: Path, image: Image.Image, header: bytes) -> np.ndarray 
     if image.format == "PNG" and (header[24] == 16 or keyed):
         import imagecodecs
 
+        logging.getLogger("imagecodecs").setLevel(logging.ERROR)  # it remarks on interlacing
         return imagecodecs.png_decode(path.read_bytes())
     if image.format == "TIFF" and np.max(image.getexif().get(_Tag.BitsPerSample, 1)) > 8:
         return _deep_tiff(path)

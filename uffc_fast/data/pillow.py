@@ -61,7 +61,10 @@ def decoding(path: Path) -> Iterator[None]:
     except UnidentifiedImageError as error:
         if path.suffix.lower() in HEIC_SUFFIXES and "HEIF" not in formats():
             raise InputError(f"{path} needs the `heic` extra: pip install pillow-heif") from error
-        raise InputError(f"{path} is not a picture in a format that can be read") from error
+        raise InputError(
+            f"{path} is not a picture that can be read: another kind of file, or one with "
+            "floating-point or 12-bit samples"
+        ) from error
     except Exception as error:  # decoders raise nearly every built-in type on damaged files
         raise InputError(
             f"cannot read {path}: {getattr(error, 'strerror', None) or error}"

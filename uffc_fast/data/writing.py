@@ -64,10 +64,14 @@ def format_for(path: Path, photo: Photo | None = None) -> str:
     return name
 
 
+def _plain(pixels: np.ndarray) -> np.ndarray:
+    return pixels[:, :, 0] if pixels.shape[2] == 1 else pixels
+
+
 def _image(pixels: np.ndarray, photo: Photo) -> Image.Image:
     if photo.colour == "cmyk":
         return Image.frombytes("CMYK", pixels.shape[1::-1], pixels.tobytes())
-    image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+    image = Image.fromarray(_plain(pixels))
     if photo.palette is not None:
         mode = "RGBA" if photo.has_alpha else "RGB"
         image.putpalette(photo.palette[:, : len(mode)].tobytes(), mode)
@@ -91,9 +95,7 @@ def _png(pixels: np.ndarray, photo: Photo, metadata: dict[str, Any]) -> bytes:
     import imagecodecs
 
     empty = _encoded(Image.new("L", (1, 1)), "PNG", **metadata)
-    body = imagecodecs.png_encode(
-        np.ascontiguousarray(pixels), level=2, filter=imagecodecs.PNG.FILTER.SUB
-    )
+    body = imagecodecs.png_encode(_plain(pixels).copy(), level=2, filter=imagecodecs.PNG.FILTER.SUB)
     return b"".join(
         (body[:_PNG_HEADER], empty[_PNG_HEADER : empty.rindex(b"IDAT") - 4], body[_PNG_HEADER:])
     )

@@ -47,7 +47,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
 
 
 def padded_side(side: Any) -> Any:
-    return torch.sym_max((side + STRIDE - 1) // STRIDE * STRIDE, MIN_SIDE)
+    return STRIDE * torch.sym_max((side + STRIDE - 1) // STRIDE, MIN_SIDE // STRIDE)
 
 
 def mirrored(x: Tensor) -> Tensor:

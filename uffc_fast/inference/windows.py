@@ -68,13 +68,11 @@ def _cover(
     shrink = max(1, -(-thickness // reach.thickest))
     margin = max(reach.context * shrink, thickness // 2)
     (extent,) = ndimage.find_objects(group.view(np.uint8))
-    area = np.prod(
-        [
-            min((s.stop - s.start) * _CELL + 2 * margin, n)
-            for s, n in zip(extent, hole.shape, strict=True)
-        ]
-    )
-    whole = area <= (reach.window * shrink) ** 2 * 1.25
+    rough = zip(extent, hole.shape, strict=True)
+    sides = [
+        min((s.stop - s.start) * _CELL + 2 * margin, n) / shrink / reach.window for s, n in rough
+    ]
+    whole = sides[0] * sides[1] <= 1.25 and max(sides) <= 2
     longest = max(group.shape) if whole else (reach.window * shrink - 2 * margin) // _CELL
     for rows, columns in itertools.product(*(_pieces(span, longest) for span in extent)):
         for tight in ndimage.find_objects(group[rows, columns].view(np.uint8)):

@@ -43,7 +43,7 @@ def _summed(features: Callable[[Tensor], Sequence[Tensor]], y: Tensor, t: Tensor
 
 def resnet(y: Tensor, t: Tensor, network: FrozenResNet) -> Tensor:
     with torch.autocast(y.device.type, enabled=False):  # its weights are in the compute type
-        return _summed(lambda image: network(normalise(image)), y, t)
+        return network.scale * _summed(lambda image: network(normalise(image)), y, t)
 
 
 def mae(y: Tensor, t: Tensor, network: Mae) -> Tensor:

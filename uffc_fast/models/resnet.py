@@ -55,6 +55,7 @@ class FrozenResNet(nn.Module):
 
     def __init__(self, state: State) -> None:
         super().__init__()
+        self.scale = 1.0  # of its distances; see `load_resnet`
         stem = [1, 2, 3] if "conv3.weight" in state else [1]
         self.stem = nn.ModuleList(
             _folded(state, f"conv{i}", f"bn{i}", 2 if i == 1 else 1) for i in stem

@@ -26,12 +26,12 @@ def _cell_order(size: int, grid: int, device: torch.device) -> tuple[Tensor, Ten
     step = size // grid
     pixels = torch.arange(-(step // 2), size + step // 2, device=device).clamp(0, size - 1)
     padded = torch.arange(size, device=device) + step // 2
-    return pixels.view(grid + 1, step), padded // step, padded % step
+    return pixels.view(grid + 1, step), padded // step, padded - padded // step * step
 
 
 def aggregate(x: Tensor, attention: Tensor) -> Tensor:
     """`x` is [B, C, H, W], each side an even multiple of the grid's; `attention` [B, n, n]."""
-    if backends.current() == "reference":
+    if backends.current() == "reference" and not torch.compiler.is_exporting():
         return reference.aggregate(x, attention)
     batch, channels, height, width = x.shape
     grid, dtype = round(attention.shape[1] ** 0.5), compute_dtype(x)

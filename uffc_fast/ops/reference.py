@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from uffc_fast.ops import portable
 from uffc_fast.ops.primitives import CLIP_MARGIN, Window, wide
 
 
@@ -27,11 +28,15 @@ def norm_relu(x: Tensor, norm: nn.BatchNorm2d) -> Tensor:
 
 def _spectrum(x: Tensor) -> Tensor:
     """[B, C, H, W] -> [B, 2C, H, W // 2 + 1], real and imaginary parts interleaved."""
+    if torch.compiler.is_exporting():
+        return portable.spectrum(x)
     s = torch.fft.rfft2(x.to(wide(x.dtype)), norm="ortho")
     return torch.stack((s.real, s.imag), dim=2).flatten(1, 2)
 
 
 def _image(spectrum: Tensor, size: torch.Size) -> Tensor:
+    if torch.compiler.is_exporting():
+        return portable.image(spectrum, size)
     pairs = spectrum.to(wide(spectrum.dtype)).unflatten(1, (-1, 2))
     s = torch.complex(pairs[:, :, 0], pairs[:, :, 1])
     if s.device.type == "cpu":
@@ -61,10 +66,13 @@ def unbiased_unit(
     s = _spectrum(x)
     y = F.relu(convolve(_append(s, position), range_weight, Window()))
     if inverse_weight is not None:
-        half = x.shape[-2] // 2
-        rolled = None if position is None else position.roll(half, -2)
-        y = convolve(_append(y.roll(half, -2), rolled), inverse_weight, Window(dilation=2))
-        y = y.roll(-half, -2)
+        half, roll = (
+            x.shape[-2] // 2,
+            portable.roll if torch.compiler.is_exporting() else torch.roll,
+        )
+        rolled = None if position is None else roll(position, half, -2)
+        y = convolve(_append(roll(y, half, -2), rolled), inverse_weight, Window(dilation=2))
+        y = roll(y, -half, -2)
     if skip_logit is not None:
         skip = torch.sigmoid(skip_logit)
         y = skip * s + (1 - skip) * y.to(s.dtype)

@@ -105,7 +105,7 @@ class TrainConfig:
 
 _LAMA_LOSS = LossConfig(adversarial=10, feature_matching=100, l1_known=10, resnet=30)
 _UFFC_LOSS = replace(
-    _LAMA_LOSS, l1_known=0, l1=10, frequency=10, wavelet=1, mae=1, self_perceptual=1
+    _LAMA_LOSS, l1_known=0, l1=10, frequency=10, wavelet=10, mae=1, self_perceptual=1
 )
 _UFFC: dict[str, Any] = {"loss": _UFFC_LOSS}
 _LAMA: dict[str, Any] = {"loss": _LAMA_LOSS, "masks": "lama"}

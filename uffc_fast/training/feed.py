@@ -62,11 +62,12 @@ class Feed:
 
     def _unpack(self, item: tuple[Batch | InputError, dict[str, str]]) -> Batch:
         batch, faults = item
+        new = faults.keys() - self.unreadable
+        self.unreadable |= new
         if isinstance(batch, InputError):
             raise batch
-        for path in faults.keys() - self.unreadable:
+        for path in sorted(new):
             _log.warning("Skipping: %s", faults[path])
-        self.unreadable.update(faults)
         return batch
 
     def training(self, start: int, device: torch.device) -> Generator[Batch, None, None]:

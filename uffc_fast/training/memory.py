@@ -142,6 +142,13 @@ def available(config: TrainConfig, device: torch.device) -> float:
     return float("inf")
 
 
+def enforce(budget: float, device: torch.device) -> None:
+    """Make a GPU's allocator stay within the budget."""
+    if device.type == "cuda":
+        share = (budget - RUNTIME) / torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, share), device)
+
+
 def ceiling(config: TrainConfig) -> float:
     """More than a step needs with no savings at all, to spare small runs the simulation."""
     model, loss = config.model, config.loss

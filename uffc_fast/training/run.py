@@ -52,11 +52,8 @@ def _choose_savings(config: TrainConfig, device: torch.device) -> tuple[int, boo
         need, rung = plan.total, memory.ladder(config).index(plan.savings)
         if rung:
             _log.warning("To fit in %.1f GiB: %s.", budget / memory.GIB, plan.savings.describe())
-    if device.type == "cuda" and config.memory is not None:
-        total = torch.cuda.mem_get_info(device)[1]
-        torch.cuda.set_per_process_memory_fraction(
-            min(1.0, (budget - memory.RUNTIME) / total), device
-        )
+    if config.memory is not None:
+        memory.enforce(budget, device)
     # Eager steps and graphs do not share memory, so graphs need room for two steps.
     alone = distributed.ranks() == 1 and config.min_size is None
     return rung, config.cuda_graphs and device.type == "cuda" and alone and 2 * need <= budget

@@ -18,6 +18,9 @@ from uffc_fast.weights import tensors
 from uffc_fast.weights.sources import locate
 
 RESNET = "timm/resnet50.a1_in1k"
+# The published weight of 30 is for the ADE20K encoder. Unscaled, this classifier takes nine tenths
+# of the gradient (bench/shares.py).
+_CLASSIFIER_SCALE = 0.03
 
 # transformers' ViTMAE keys -> ours, applied in order.
 _MAE_KEYS = [
@@ -28,6 +31,7 @@ _MAE_KEYS = [
     (r"^vit\.layernorm", "norm"),
     (r"^decoder\.decoder_pos_embed", "decoder_positions"),
     (r"^decoder\.decoder_pred", "pixels"),
+    (r"^decoder\.decoder_encoder\.layer", "decoder_layers"),  # as transformers 5 saves them
     (r"^decoder\.", ""),
     (r"layernorm_before", "attention_norm"),
     (r"layernorm_after", "mlp_norm"),
@@ -50,11 +54,16 @@ def load_resnet(source: str) -> FrozenResNet:
         raise InputError(
             f"{source} is not a plain ResNet with timm's, torchvision's or ADE20K's keys: {error}"
         ) from error
+    if len(network.stem) == 1:
+        network.scale = _CLASSIFIER_SCALE
     return network
 
 
 def _fit_positions(positions: Tensor) -> Tensor:
-    """The patches' embeddings resized to the 16x16 grid, as transformers does it."""
+    """The patches' embeddings resized to the 16x16 grid, as transformers does for its encoder.
+
+    For its decoder it resizes them as one long row, which moves most patches to another place.
+    """
     side = round((positions.shape[1] - 1) ** 0.5)
     grid = positions[:, 1:].float().unflatten(1, (side, side)).permute(0, 3, 1, 2)
     grid = F.interpolate(grid, (GRID, GRID), mode="bicubic")

@@ -1,0 +1,151 @@
+"""`uf.inpaint`, its windows, and the packed model."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+import uffc_fast as uf
+from support import error, picture, small_model
+from uffc_fast.evaluation.metrics import psnr
+from uffc_fast.inference import fit, windows
+from uffc_fast.inference.runner import Runner
+
+
+def box_hole(width, height):
+    hole = np.zeros((height, width), bool)
+    hole[height // 3 : height // 2 + 1, width // 3 : width // 2 + 1] = True
+    return hole
+
+
+@pytest.mark.parametrize("size", [(2, 1), (1, 9), (31, 23), (101, 67)])
+@pytest.mark.parametrize("full", [False, True])
+def test_any_size_and_only_the_hole_changes(size, full):
+    model, photo, hole = small_model(), picture(*size), box_hole(*size)
+    hole[0, 0] = False
+    result = uf.inpaint(model, photo, hole, full=full)
+    assert result.dtype == np.uint8 and np.array_equal(result[~hole], photo[~hole])
+    assert np.array_equal(
+        result, uf.inpaint(model, np.where(hole[..., None], 7, photo), hole, full=full)
+    )
+
+
+def test_every_kind_in_gives_that_kind_out():
+    model, photo, hole = small_model().train(), picture(40, 32), box_hole(40, 32)
+    image, mask = torch.tensor(photo).permute(2, 0, 1) / 255, torch.tensor(hole)[None].float()
+    batch = uf.inpaint(model, torch.stack([image, image]), torch.stack([mask, 0 * mask]), full=True)
+    assert model.training and torch.equal(batch[1], image)
+    torch.testing.assert_close(batch[:1], model.eval().complete(image[None], mask[None]))
+    expected = batch[0].permute(1, 2, 0).numpy()
+    for given_, top in [(photo, 255), (photo.astype(np.uint16) * 257, 65535), (photo / 255, 1)]:
+        result = uf.inpaint(model, given_, hole, full=True)
+        assert result.dtype == given_.dtype and np.abs(result / top - expected).max() < 0.51 / 255
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I;16", "I"])
+def test_pil_modes(mode):
+    image, hole = (
+        Image.fromarray(picture(41, 32)).convert("L" if mode[0] == "I" else mode).convert(mode),
+        box_hole(41, 32),
+    )
+    result = uf.inpaint(small_model(), image, Image.fromarray(hole))
+    before, after = np.array(image), np.array(result)
+    assert result.mode == mode and np.array_equal(after[~hole], before[~hole])
+    assert not np.array_equal(after[hole], before[hole])
+
+
+def test_invert_dilate_and_masks_that_are_wrong(caplog):
+    model, photo, hole = small_model(), picture(40, 32), np.zeros((32, 40), bool)
+    assert np.array_equal(uf.inpaint(model, photo, hole), photo) and "is empty" in caplog.text
+    hole[10:12, 10:12] = True
+    grown = np.zeros_like(hole)
+    grown[7:15, 7:15] = True
+    assert np.array_equal(
+        uf.inpaint(model, photo, ~hole, invert=True, dilate=3), uf.inpaint(model, photo, grown)
+    )
+    with pytest.raises(uf.InputError, match="mask is 32x40, but the photo is 40x32"):
+        uf.inpaint(model, photo, hole.T)
+    with pytest.raises(uf.InputError, match=r"\(40x32\) covers all of the photo \(40x32\)"):
+        uf.inpaint(model, photo, hole | True)
+    with pytest.raises(uf.InputError, match="runs from 0 to 1"):
+        uf.inpaint(model, photo.astype(float), hole)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    size=st.tuples(st.integers(2, 700), st.integers(1, 700)),
+    boxes=st.lists(st.tuples(*[st.floats(0, 1)] * 4), min_size=1, max_size=5),
+)
+def test_windows_fill_each_pixel_once_from_known_ones_and_stay_small(size, boxes):
+    hole, reach = np.zeros(size, bool), windows.Reach.of(32)
+    for top, left, down, across in boxes:
+        row, column = int(top * size[0]), int(left * size[1])
+        hole[
+            row : row + 1 + int(down**3 * size[0]), column : column + 1 + int(across**3 * size[1])
+        ] = True
+    hole[-1, -1], hole[0, 0] = True, False
+    planes, remaining = np.where(hole, np.nan, 0.5)[..., None], hole.copy()
+
+    def fill(image, unknown):
+        assert unknown.numel() <= 2.25 * reach.window**2
+        torch.testing.assert_close(image[:, ~unknown], torch.full_like(image[:, ~unknown], 0.5))
+        return torch.full_like(image, float(image[:, ~unknown].mean()))
+
+    filled = 0
+    for window in windows.windows(hole, reach):
+        windows.apply(planes, remaining, window, fill)
+        filled += window.target.sum()
+    assert filled == hole.sum() and not remaining.any()
+    np.testing.assert_allclose(planes, 0.5, atol=1e-5)
+
+
+def test_a_thick_hole_is_reduced_and_a_long_one_is_not():
+    hole = np.zeros((3000, 4000), bool)
+    hole[100:110], hole[1000:2500, 1000:2500] = True, True
+    *wire, blob = windows.windows(hole, windows.Reach.of(256))
+    assert len(wire) > 1 and {w.shrink for w in wire} == {1} and blob.shrink == 4
+
+
+def test_a_reduced_window_lands_in_the_right_place():
+    ramp = np.add.outer(np.arange(300), 2 * np.arange(300))[..., None] / 900
+    planes, hole = ramp.copy(), box_hole(300, 300)
+    (window,) = windows.windows(hole, windows.Reach(16, 24, 64))
+    truth, _ = windows.reduced(ramp[window.box], np.zeros_like(hole)[window.box], window.shrink)
+    windows.apply(planes, hole, window, lambda *_: truth.clone())
+    assert window.shrink > 1 and np.abs(planes - ramp).max() < 0.5 / 900
+
+
+@pytest.mark.parametrize("unit", ["uffc", "ffc", "spatial", "priors"])
+def test_packing_changes_nothing(unit, priors):
+    model = small_model(**priors) if unit == "priors" else small_model(unit=unit)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.dim() == 1)
+    image, hole = torch.rand(3, 40, 56), torch.tensor(box_hole(56, 40))
+    expected = Runner(model)(image, hole)
+    for backend in ("torch", "reference"):
+        with uf.use_backend(backend):
+            assert error(Runner(model, pack=True)(image, hole), expected) < 1e-5
+    assert torch.equal(Runner(model)(image, hole), expected)
+    half = Runner(model, "bfloat16", pack=True)(image, hole)
+    assert 40 < psnr(*(x[None, :, hole, None] for x in (half, expected))) < 100
+
+
+def test_learning_from_the_photo_continues_stripes_and_never_looks_under_the_mask():
+    stripes = np.tile(np.arange(40) // 4 % 2 * 200 + 20, (40, 1)).astype(np.uint8)
+    hole = np.zeros((40, 40), bool)
+    hole[14:26, 13:27] = True
+    result = uf.inpaint(None, np.where(hole, 0, stripes), hole, steps=60, precision="float32")
+    assert np.abs(result[hole] - stripes[hole].astype(int)).mean() < 25  # a flat fill scores 100
+    fills = [uf.inpaint(None, np.where(hole, v, stripes), hole, steps=2) for v in (0, 255)]
+    assert np.array_equal(*fills)
+
+
+def test_fit_starts_from_the_model_and_stops_when_it_stops_improving(monkeypatch):
+    model, steps, update = small_model(), [], fit.Inpainting.update
+    monkeypatch.setattr(fit.Inpainting, "update", lambda *args: steps.append(1) or update(*args))
+    recipe = fit.Recipe(steps=50, batch=1, lr=0, crop=32, thickest=16, check_every=2, patience=3)
+    fitted, _ = fit.fit(picture(128, 128), box_hole(128, 128), model, recipe=recipe)
+    assert len(steps) == 8
+    torch.testing.assert_close(fitted.state_dict(), model.state_dict())

@@ -1,0 +1,53 @@
+"""What only a card can show: CUDA graphs, and no wait for the device."""
+
+import pytest
+import torch
+
+import uffc_fast as uf
+from support import DEVICE, GPU, TOY, assert_all_close, error, small_model
+from uffc_fast.data.batches import Batch
+from uffc_fast.inference.runner import Runner
+from uffc_fast.training import networks, resolve
+from uffc_fast.training.inpainting import Inpainting
+from uffc_fast.training.stepper import Stepper
+
+pytestmark = pytest.mark.skipif(not GPU, reason="needs a GPU")
+
+
+def test_graphed_steps_equal_eager_ones_and_never_sync(backend, recipe, caplog):
+    config = resolve.from_scratch(recipe | {"lr": 1e-5, "discriminator_lr": 1e-5})
+    batches = [
+        Batch(torch.rand(2, 3, 32, 32), torch.rand(2, 1, 32, 32) > 0.7).to(DEVICE)
+        for _ in range(12)
+    ]
+    results = []
+    for graphs in (True, False):
+        stepper = Stepper(Inpainting(config, DEVICE, networks.build(config)), graphs=graphs)
+        with uf.use_backend(backend):
+            results.append([stepper(batch, step) for step, batch in enumerate(batches)][-1])
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                stepper(batches[0], 12)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    assert "without CUDA graphs" not in caplog.text
+    assert_all_close(*({k: v for k, v in r.items() if "gradient" not in k} for r in results), 1e-3)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_a_whole_run(photos, tmp_path, precision, caplog):
+    settings = TOY | {"device": "cuda", "precision": precision, "workers": 2, "steps": 20}
+    uf.train(photos, tmp_path / "run", "tiny", **settings)
+    model = uf.train(photos, tmp_path / "run", resume=True, steps=30)
+    assert model.config.precision == precision and "without CUDA graphs" not in caplog.text
+
+
+def test_inference_replays_a_graph(caplog):
+    model, hole = small_model("tiny-lama"), torch.rand(40, 56) > 0.7
+    runner = Runner(small_model("tiny-lama").to(DEVICE), pack=True)
+    for image in torch.rand(40, 3, 40, 56):
+        result = runner(image, hole)
+    assert (
+        error(result, Runner(model)(image, hole)) < 1e-2
+        and "without CUDA graphs" not in caplog.text
+    )
