@@ -68,7 +68,7 @@ def clipping(model: Generator, val: Path) -> Scores:
 
 
 def _score(method: Any, val: Path, size: int, scored: dict[str, str]) -> Scores:
-    scores = {}
+    scores: Scores = {}
     for times, limit in scored.items():
         report = uf.evaluate(
             val,
@@ -147,7 +147,7 @@ def _draw(runs: dict[str, list[Path]], val: Path, size: int, out: Path) -> None:
         by_time.plot(seconds, psnr, style)
     by_step.set(xlabel="step", ylabel="validation PSNR, dB")
     by_time.set(xlabel="seconds" if torch.cuda.is_available() else "seconds of CPU time")
-    figure.legend(loc="outside right")
+    figure.legend(loc="outside right upper")
     figure.savefig(out / "curves.png")
     models = [uf.load(group[0] / checkpoint.MODEL) for group in runs.values()]
     rows = [

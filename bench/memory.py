@@ -49,7 +49,9 @@ def main() -> None:
     with use_backend(config.backend):
         times = [seconds(lambda i=i: stepper(batch, i)) for i in range(args.steps)]  # type: ignore[misc]
     record = {
-        "case": f"{config.preset}, {args.size} px x {args.batch}, {config.precision}, {config.backend}",
+        "case": f"{config.preset}, {args.size} px x {args.batch}",
+        "precision": config.precision,
+        "back end": config.backend,
         "savings": plan.savings._asdict(),
         "predicted GiB": round(plan.total / memory.GIB, 2),
         "peak GiB": round((peak_memory(DEVICE) + GPU * memory.RUNTIME) / memory.GIB, 2),

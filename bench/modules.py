@@ -53,7 +53,7 @@ def primitive(options: Options, name: str) -> Case:
     )
     weight = _random(2 * channels, 3, 3, 2 * channels + 1).permute(0, 3, 1, 2) / 50
     convolution = (weight, _random(32, 17), Window(dilation=2, rolled=True))
-    norm = Norm(*(_random(channels).abs() for _ in range(4)), eps=1e-5)  # type: ignore[misc]
+    norm = Norm._make((*_random(4, channels).abs(), 1e-5))
     arguments: dict[str, tuple[Any, ...]] = {
         "spectrum_and_range": (x, DTYPE, 1.0),
         "skip_clip": (y, x, plain.spectrum_and_range(x, DTYPE, 1)[1], logit, 1.0, True),

@@ -46,7 +46,7 @@ def report(out: Path) -> str:
     axes.set_yticks(range(len(records)), [r["case"] for r in records])
     axes.set(xlabel="times as fast as the case's first path", title=records[0]["device"])
     axes.invert_yaxis()
-    figure.legend(loc="outside right")
+    figure.legend(loc="outside right upper")
     figure.savefig(out / "speed.png")
     heading = [records[0]["device"], records[0]["versions"]]
     return "\n".join(heading + [line for record in records for line in _lines(record)])

@@ -62,9 +62,8 @@ def main() -> None:
             (grad,) = torch.autograd.grad(term * getattr(config.loss, name), y, retain_graph=True)
             norms[name] += float(grad.norm()) / args.batches
     for name, norm in norms.items():
-        print(
-            f"{name:18} weight {getattr(config.loss, name):<6g} norm {norm:9.4f}  {norm / sum(norms.values()):6.1%}"
-        )
+        weight, share = getattr(config.loss, name), norm / sum(norms.values())
+        print(f"{name:18} weight {weight:<6g} norm {norm:9.4f}  {share:6.1%}")
 
 
 if __name__ == "__main__":

@@ -111,7 +111,7 @@ def test_a_thick_hole_is_reduced_and_a_long_one_is_not():
 def test_a_reduced_window_lands_in_the_right_place():
     ramp = np.add.outer(np.arange(300), 2 * np.arange(300))[..., None] / 900
     planes, hole = ramp.copy(), box_hole(300, 300)
-    (window,) = windows.windows(hole, windows.Reach(16, 24, 64))
+    (window,) = windows.windows(hole, windows.Reach(32, 16, 24, 64))
     truth, _ = windows.reduced(ramp[window.box], np.zeros_like(hole)[window.box], window.shrink)
     windows.apply(planes, hole, window, lambda *_: truth.clone())
     assert window.shrink > 1 and np.abs(planes - ramp).max() < 0.5 / 900

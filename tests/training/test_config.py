@@ -17,8 +17,8 @@ def test_preset_then_file_then_overrides(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_as_people_save_them(tmp_path, encoding):
-    text = "# é\r\nlr: 1e-3\r\nsteps: 1e4\r\nseed: 010\r\nmasks: 10-20\r\naugment:\r\n  flip: No\r\nloss:\r\n"
-    config = settings(tmp_path, text.encode(encoding))
+    text = "# é\nlr: 1e-3\nsteps: 1e4\nseed: 010\nmasks: 10-20\naugment:\n  flip: No\nloss:\n"
+    config = settings(tmp_path, text.replace("\n", "\r\n").encode(encoding))
     assert (config.lr, config.steps, config.seed, config.masks) == (0.001, 10_000, 10, "10-20")
     assert config.augment.flip is False
 

@@ -222,3 +222,14 @@ def test_what_cannot_fit_is_refused_with_a_size_that_would():
         <= memory.GIB
         < planner.predict(leanest, size + 64, 1).total
     )
+
+
+def test_changing_sizes_keep_nothing(recipe):
+    from uffc_fast.ops.tally import Tally
+
+    stepper, kept = Stepper(learner_for(recipe, preset="tiny")), []
+    with Tally() as tally:
+        for step, size in enumerate([64, 48, 32, 48, 80, 64]):
+            stepper(batch_of(2, size), step)
+            kept.append(tally.live)
+    assert len(set(kept)) == 1 and kept[0] < 1000

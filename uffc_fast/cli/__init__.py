@@ -3,6 +3,7 @@
 The library is imported inside the commands, so that `--help` does not wait for torch.
 """
 
+import os
 import sys
 
 import typer
@@ -32,6 +33,8 @@ for command in (
 
 
 def main(args: list[str] | None = None) -> None:
+    # Huge pages for PyTorch's large CPU tensors, which otherwise fault in 4 KiB at a time.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         app(args, prog_name="uffc")
     except Interrupted as stop:

@@ -10,7 +10,7 @@ from uffc_fast.cli.options import Device, Mae, Precision, print_table
 from uffc_fast.files import atomic_write
 
 Seed = Annotated[int, typer.Option(min=0, help="Of the masks.")]
-_KINDS = "lama, uffc, under-50, over-50, 10-20, 20-30, 30-40, 40-50, mixed, centre, expansion or full-size"
+_KINDS = "lama, uffc, under-50, over-50, 10-20 to 40-50, mixed, centre, expansion or full-size"
 
 
 def _cell(metric: str, number: float | None) -> str:

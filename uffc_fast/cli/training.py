@@ -118,7 +118,8 @@ def plan(
     precision = "bfloat16" if settings.precision == "auto" else settings.precision
     found = planning.planner(settings, precision).fit((settings.memory or float("inf")) * GIB)
     print(
-        f"{settings.preset}, {settings.size} px x {settings.batch}, {precision}: {found.savings.describe()}"
+        f"{settings.preset}, {settings.size} px x {settings.batch}, {precision}:",
+        found.savings.describe(),
     )
     print_table(
         ("part", "GiB"),

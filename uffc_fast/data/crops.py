@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.random import Generator
-from PIL import Image
+from PIL import Image, ImageOps
 
 from uffc_fast.data import pillow
 from uffc_fast.settings import check_ranges
@@ -54,8 +54,9 @@ def random_crop(path: Path, size: int, rng: Generator, augmentation: Augmentatio
         turn = pillow.orientation(image)
     if augmentation.colour:
         crop = _recolour(crop, rng, augmentation.colour)
-    pixels = pillow.upright(np.asarray(crop), turn)
-    return pixels[:, ::-1] if augmentation.flip and rng.random() < 0.5 else pixels
+    if augmentation.flip and rng.random() < 0.5:  # left for right, as it will be seen
+        crop = ImageOps.flip(crop) if turn > 4 else ImageOps.mirror(crop)
+    return pillow.upright(np.asarray(crop), turn)
 
 
 def centre_crop(path: Path, size: int | None) -> np.ndarray:

@@ -82,7 +82,8 @@ def opened(path: Path) -> Iterator[Image.Image]:
 
 def orientation(image: Image.Image) -> int:
     """Call it after loading: Pillow turns a TIFF as it loads, and then drops the tag."""
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
+    turn = image.getexif().get(ExifTags.Base.Orientation)
+    return turn if turn in _TURNS else 1
 
 
 def upright(pixels: np.ndarray, turn: int) -> np.ndarray:

@@ -59,7 +59,8 @@ def format_for(path: Path, photo: Photo | None = None) -> str:
             lost.append("size")
         if lost:
             raise InputError(
-                f"{path} would lose the photo's {' and '.join(lost)}; write a {lossless_suffix(photo)}"
+                f"{path} would lose the photo's {' and '.join(lost)}; "
+                f"write a {lossless_suffix(photo)}"
             )
     return name
 

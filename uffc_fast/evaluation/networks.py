@@ -83,7 +83,7 @@ class Lpips(nn.Module):
 
 
 class Inception(nn.Module):
-    """The 2,048 pooled features. Only the standard weights give an FID that others' compare with."""
+    """The 2,048 pooled features. FIDs are comparable only on the standard weights."""
 
     def __init__(self, source: str | None = None) -> None:
         super().__init__()
@@ -106,7 +106,6 @@ class Inception(nn.Module):
             )
             self.network.fc = nn.Identity()
             _load(self.network, state, source or OTHER_INCEPTION)
-        self.suffix = "" if self.standard else " (non-standard)"
         self.eval()
 
     @staticmethod

@@ -48,7 +48,8 @@ def _fill_array(inpainter: Inpainter, image: np.ndarray, mask: Mask) -> np.ndarr
     check_size(image.shape[1], image.shape[0], "the image")
     if image.dtype.kind == "f" and (np.nanmin(image) < -0.25 or np.nanmax(image) > 2):
         raise InputError(
-            f"a floating-point image runs from 0 to 1, not {np.nanmin(image):g} to {np.nanmax(image):g}"
+            "a floating-point image runs from 0 to 1, "
+            f"not {np.nanmin(image):g} to {np.nanmax(image):g}"
         )
     pixels = np.atleast_3d(image).copy()
     inpainter.fill(Photo(pixels, "grey" if pixels.shape[2] < 3 else "rgb"), _hole(mask))

@@ -33,12 +33,12 @@ class Recipe:
     """Chosen with bench/single_photo.py."""
 
     steps: int = 900
-    batch: int = 4
+    batch: int = 2
     lr: float = 4e-3
-    crop: int = 96
-    thickest: int = 64  # a thicker hole is reduced, with its surroundings, until it is not
-    surround: int = 80  # how far beyond a window the crops come from
-    grain: float = 0.0
+    crop: int = 128
+    thickest: int = 80  # a thicker hole is reduced, with its surroundings, until it is not
+    surround: int = 64  # how far beyond a window the crops come from
+    grain: float = 20.0
     check_every: int = 50
     patience: int = 6  # checks
 
@@ -143,6 +143,7 @@ def _config(recipe: Recipe, start: Generator | None, precision: str | None) -> T
     return replace(config, model=start.config, lr=rate, freeze_norm=True)
 
 
+@torch.inference_mode(False)
 def fit(
     planes: np.ndarray,
     hole: np.ndarray,
@@ -154,7 +155,8 @@ def fit(
 ) -> tuple[Generator, windows.Reach]:
     """A model for these holes, and the windows that it is to be run on. `start` is not changed."""
     recipe = recipe if steps is None else replace(recipe, steps=steps)
-    reach = windows.Reach((recipe.crop - recipe.thickest) // 2, recipe.thickest, recipe.crop)
+    context = (recipe.crop - recipe.thickest) // 2
+    reach = windows.Reach(recipe.crop, context, recipe.thickest, recipe.crop)
     config, device, rng = (
         _config(recipe, start, precision),
         pick_device(device_name),

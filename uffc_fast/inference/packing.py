@@ -1,4 +1,4 @@
-"""A generator for inference only: BatchNorm folded away, and weights already in the compute type."""
+"""A generator for inference only: BatchNorm folded away, and weights in the compute type."""
 
 import copy
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from uffc_fast.models.blocks import FourierLayer
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.layers import ConvNormRelu, Upsample
-from uffc_fast.models.units import FourierUnit
+from uffc_fast.models.units import FourierUnit, UnbiasedFourierUnit
 from uffc_fast.ops.layers import Shift
 
 
@@ -39,4 +39,8 @@ def packed(model: Generator, dtype: torch.dtype) -> Generator:
             rescale(module.from_local, torch.cat((local, global_)))
             rescale(module.global_to_local, local)
             rescale(module.expand, global_)
+        elif isinstance(module, UnbiasedFourierUnit):
+            for name, weight in list(module.named_parameters()):
+                if weight.dim() == 4:
+                    setattr(module, name, nn.Parameter(weight.to(dtype), requires_grad=False))
     return twin

@@ -39,8 +39,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     for module in modes:
         module.training = False
     try:
-        with torch.no_grad():
-            yield
+        yield
     finally:
         for module in modes:
             module.training = True
@@ -72,12 +71,12 @@ class Runner:
         self._graphed = Graphed(self._complete, _GRAPH_PATIENCE) if self._like.is_cuda else None
 
     def _complete(self, image: Tensor, mask: Tensor, _: None = None) -> Tensor:
-        with autocast(image.device, self.precision):
+        with evaluating(self.model), autocast(image.device, self.precision):
             return self.model.complete(image, mask)
 
     def __call__(self, image: Tensor, hole: Tensor) -> Tensor:
         padded, mask = (mirrored(t.to(self._like)) for t in (image[None], hole[None, None]))
-        with evaluating(self.model), torch.cuda.device(self._like.get_device()):
+        with torch.no_grad(), torch.cuda.device(self._like.get_device()):
             result = (self._graphed or self._complete)(padded, mask)
         result = result[0, :, : hole.shape[0], : hole.shape[1]].float().cpu()
         if not result.isfinite().all():

@@ -1,4 +1,4 @@
-"""Where a model looks: a window round each group of holes, reduced if a hole is too thick for it."""
+"""Where a model looks: a window round each group of holes, reduced if a hole is too thick."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -23,6 +23,7 @@ _LARGEST_WINDOW = 1024  # keeps big-lama under 3 GiB
 class Reach(NamedTuple):
     """What a model can do, in pixels as it sees them."""
 
+    smallest: int  # window, where the photo has room
     context: int  # the least known margin round a hole
     thickest: int  # hole that it fills well
     window: int  # the side of the largest square that it is given
@@ -31,7 +32,7 @@ class Reach(NamedTuple):
     def of(cls, size: int) -> "Reach":
         """For a model trained at `size`, which holds up to four times that."""
         window = max(min(4 * size, _LARGEST_WINDOW), size)
-        return cls(min(size // 2, window // 4), min(size * 3 // 2, window // 2), window)
+        return cls(size, min(size // 2, window // 4), min(size * 3 // 2, window // 2), window)
 
 
 class Window(NamedTuple):
@@ -54,9 +55,9 @@ def _pieces(span: slice, longest: int) -> list[slice]:
     return [slice(int(a), int(b)) for a, b in itertools.pairwise(edges)]
 
 
-def _widened(span: slice, margin: int, multiple: int, limit: int) -> slice:
+def _widened(span: slice, margin: int, least: int, multiple: int, limit: int) -> slice:
     """With a margin each side, moved inward at the photo's edge, and a whole number of strides."""
-    length = min(-(-(span.stop - span.start + 2 * margin) // multiple) * multiple, limit)
+    length = min(-(-max(span.stop - span.start + 2 * margin, least) // multiple) * multiple, limit)
     start = min(max((span.start + span.stop - length) // 2, 0), limit - length)
     return slice(start, start + length)
 
@@ -90,7 +91,7 @@ def _cover(
                 & cells.repeat(_CELL, 0).repeat(_CELL, 1)[: inside.shape[0], : inside.shape[1]]
             )
             down, across = (
-                _widened(s, margin, STRIDE * shrink, n)
+                _widened(s, margin, reach.smallest * shrink, STRIDE * shrink, n)
                 for s, n in zip((top, left), hole.shape, strict=True)
             )
             core = (

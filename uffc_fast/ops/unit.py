@@ -125,7 +125,7 @@ class _Unit(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        arguments = (grad.contiguous(), *saved, ctx.clip)
+        arguments: tuple[Any, ...] = (grad.contiguous(), *saved, ctx.clip)
         grads = iter(_unit_backward(ctx.backend, *arguments))
         return *[None if t is None else next(grads) for t in (grad, *saved[3:])], None, None, None
 

@@ -34,7 +34,7 @@ def start_gently(model: Generator) -> None:
         weight[:, len(weight) :] = 0  # the position map's channel, where there is one
     for block in model.blocks:
         if isinstance(block, FourierBlock):
-            block.second.local_norm.weight *= _RESIDUAL_SCALE
-            block.second.global_norm.weight *= _RESIDUAL_SCALE
+            block.second.local_norm.weight.mul_(_RESIDUAL_SCALE)
+            block.second.global_norm.weight.mul_(_RESIDUAL_SCALE)
         elif isinstance(block, SpatialBlock):
-            block.second.norm.weight *= _RESIDUAL_SCALE
+            block.second.norm.weight.mul_(_RESIDUAL_SCALE)

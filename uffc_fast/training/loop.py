@@ -26,7 +26,7 @@ _CHECKPOINT_SECONDS = 600  # the most work that a kill can cost
 
 @contextlib.contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM, so that a step is never cut in half. A third one stops at once."""
+    """Collect Ctrl-C and SIGTERM, so that no step is cut in half. A third one stops at once."""
     received: list[int] = []
 
     def note(number: int, _: Any) -> None:

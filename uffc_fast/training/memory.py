@@ -103,7 +103,7 @@ class Planner:
     def _refusal(self, leanest: Savings, budget: float) -> str:
         size, batch = self.config.size, self.config.batch
         need = self.predict(leanest, size, batch).total
-        message = f"{size} px x {batch} needs {need / GIB:.1f} GiB at the least, and there are {budget / GIB:.1f}"
+        message = f"{size} px x {batch} needs at least {need / GIB:.1f} GiB, not {budget / GIB:.1f}"
         sizes = range(MIN_SIDE, size + 1, MIN_SIDE)
         single = leanest._replace(splits=1)
         fitting = bisect.bisect(

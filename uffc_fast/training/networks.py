@@ -36,7 +36,7 @@ def _carry_over(source: Generator, model: Generator) -> None:
     model.load_state_dict(shared(source), strict=False)
     if new_units:
         _log.warning(
-            "Carried over everything but the units: the file's are %s, and these %s ones start anew.",
+            "Carried over everything but the units: the file's are %s; these are %s, and new.",
             *(source.config.unit, model.config.unit),
         )
 

@@ -101,7 +101,11 @@ def resumed(stored: Mapping[str, Any], given: Mapping[str, Any]) -> TrainConfig:
         key: item for key, item in given.items() if item is not None and before.get(key) != item
     }
     for key, item in changes.items():
-        if key.startswith("model.") or key in ("preset", "discriminator_width"):
+        # An MAE may move: its digest says whether it is the same one.
+        if (key.startswith("model.") and key != "model.mae") or key in (
+            "preset",
+            "discriminator_width",
+        ):
             raise InputError(
                 f"this run has {key} = {before.get(key)}, and resuming cannot make it {item}; "
                 "start a new run from its checkpoint with --init"

@@ -131,7 +131,7 @@ def train(
         nonlocal start
         rung, graphs = _choose_savings(settings, device)
         built, start = networks.build(settings, start), None
-        # What was settled on building belongs to the run: the position maps' size, the MAE's digest.
+        # Building settles the position maps' size and the MAE's digest, and the run keeps them.
         learner = Inpainting(replace(settings, model=built.generator.config), device, built)
         learner.savings, *leaner = memory.ladder(settings)[rung:]
         return learner, Stepper(learner, leaner, graphs)
