@@ -8,6 +8,7 @@ from rich import progress as rich
 from rich.console import Console
 
 _LINE_SECONDS = 30
+_shown: list[rich.Progress] = []  # a bar inside another joins its display
 
 
 class Bar:
@@ -28,7 +29,7 @@ class Bar:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Bar]:
+def _display() -> Iterator[rich.Progress]:
     columns = (
         rich.TextColumn("{task.description}", markup=False),
         rich.BarColumn(12),
@@ -45,4 +46,19 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Bar]:
         redirect_stdout=False,
         speed_estimate_period=300,
     ) as display:
-        yield Bar(display, display.add_task(title, total=total, completed=done, note=""))
+        _shown.append(display)
+        try:
+            yield display
+        finally:
+            _shown.remove(display)
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Bar]:
+    with contextlib.ExitStack() as stack:
+        inner = bool(_shown)
+        display = _shown[0] if inner else stack.enter_context(_display())
+        task = display.add_task(title, total=total, completed=done, note="")
+        if inner:
+            stack.callback(display.remove_task, task)
+        yield Bar(display, task)

@@ -233,3 +233,9 @@ def test_changing_sizes_keep_nothing(recipe):
             stepper(batch_of(2, size), step)
             kept.append(tally.live)
     assert len(set(kept)) == 1 and kept[0] < 1000
+
+
+def test_a_plan_covers_an_mae_of_another_width(priors):
+    given = {f"model.{key}": item for key, item in priors.items()} | {"preset": "tiny", "batch": 1}
+    plan = planning.planner(resolve.from_scratch(given), "float32").fit(float("inf"))
+    assert plan.parts["frozen networks"] > 0.3 * memory.GIB

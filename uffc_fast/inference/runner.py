@@ -76,7 +76,7 @@ class Runner:
 
     def __call__(self, image: Tensor, hole: Tensor) -> Tensor:
         padded, mask = (mirrored(t.to(self._like)) for t in (image[None], hole[None, None]))
-        with torch.no_grad(), torch.cuda.device(self._like.get_device()):
+        with torch.no_grad(), torch.cuda.device(padded.device if padded.is_cuda else -1):
             result = (self._graphed or self._complete)(padded, mask)
         result = result[0, :, : hole.shape[0], : hole.shape[1]].float().cpu()
         if not result.isfinite().all():

@@ -1,6 +1,7 @@
 """The memory plan of a config, with stand-ins for the pretrained networks: nothing is fetched."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,7 +19,13 @@ from uffc_fast.training.memory import Planner
 def stand_ins(config: TrainConfig) -> Networks:
     """Networks of the default shapes. The frozen ones are random: fit to measure, not to train."""
     loss, generator = config.loss, Generator(config.model)
-    mae = Mae(MaeConfig()).requires_grad_(False) if loss.mae or config.model.has_priors else None
+    width, layers = config.model.mae_width, max(8, config.model.prior_attention)
+    shape = MaeConfig(
+        decoder_hidden_size=width,
+        decoder_num_attention_heads=math.gcd(width, 16),
+        decoder_num_hidden_layers=layers,
+    )
+    mae = Mae(shape).requires_grad_(False) if loss.mae or config.model.has_priors else None
     generator.frozen.mae = mae if config.model.has_priors else None
     return Networks(
         generator,
