@@ -3,12 +3,14 @@ scales:
   small: # what two CPU cores allow
     settings:
       preset: tiny
-      steps: 600
-      decay_steps: 600
+      batch: 4
+      lr: 5e-3
+      steps: 400
+      decay_steps: 400
       val_every: 100
-      val_images: 32
+      val_images: 24
       loss: {adversarial: 1, feature_matching: 10}
-    scored: {1: 96, 2: 24, 4: 8} # times the training size: how many photos
+    scored: {1: 64, 2: 12, 4: 4} # times the training size: how many photos
   paper: # for a GPU and the full datasets
     settings: {preset: uffc, steps: 200000, val_every: 2000}
     scored: {1: 2048, 2: 512, 4: 128}

@@ -1,8 +1,9 @@
 # What the MAE's priors add: `python -m bench.compare TRAIN VAL --table bench/priors.yaml`.
 scales:
   small:
-    settings: {preset: tiny-lama, batch: 4, steps: 400, decay_steps: 400, val_every: 200, val_images: 8}
-    scored: {1: 100}
+    settings:
+      {preset: tiny-lama, batch: 4, lr: 5e-3, steps: 300, decay_steps: 300, val_every: 100, val_images: 8}
+    scored: {1: 64}
   paper:
     settings: {preset: far, steps: 200000, val_every: 2000}
     scored: {1: 2048, 2: 512}

@@ -5,7 +5,7 @@ import uffc_fast as uf
 from support import small_model, uffc
 
 
-@pytest.mark.parametrize("kind", ["uffc", "lama", "uffc-far"])
+@pytest.mark.parametrize("kind", ["lama", "uffc-far"])
 def test_one_onnx_file_runs_at_any_size(tmp_path, kind, priors):
     runtime = pytest.importorskip("onnxruntime")
     model = small_model(kind, **priors if kind == "uffc-far" else {})

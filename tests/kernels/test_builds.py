@@ -23,7 +23,7 @@ def test_every_kernel_suits_the_card(architecture):
         check=False,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    for name in ("_gather_product", "_weight_product", "_untangle", "_backward", "_gate"):
+    for name in ("_gather_product", "_weight_product", "_to_planes", "_backward", "_gate"):
         assert f"{name} bf16" in result.stdout
 
 

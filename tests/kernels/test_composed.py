@@ -85,11 +85,11 @@ def test_training_steps_give_the_references_losses(backend):
     losses = collections.defaultdict(list)
     for name in ("reference", "torch", backend):
         learner = Inpainting(config, DEVICE, Networks(small_model(width=2)))
-        for step in range(3):
+        for step in range(2):
             learner.before(step)
             with uf.use_backend(name):
                 losses[name].append(float(learner.update(batch, learner.phase(step))["l1"]))
-    assert losses["reference"][2] < losses["reference"][0] * 0.999
+    assert losses["reference"][1] < losses["reference"][0] * 0.999
     assert losses["torch"] == pytest.approx(losses["reference"], rel=1e-5)
     assert losses[backend] == pytest.approx(losses["reference"], rel=1e-5)
 

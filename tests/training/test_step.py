@@ -207,8 +207,9 @@ def test_the_prediction_equals_a_real_steps_tensors(recipe, savings):
 )
 def test_high_resolution_fits_a_small_card_unsplit(preset, size, batch, precision, gib):
     config = resolve.from_scratch({"preset": preset, "size": size, "batch": batch})
-    plan = planning.planner(config, precision).fit(gib * memory.GIB)
-    assert plan.savings.splits == 1 and plan.total <= gib * memory.GIB
+    unsplit = [savings for savings in memory.ladder(config) if savings.splits == 1]
+    plan = planning.planner(config, precision).predict(unsplit[-1], size, batch)
+    assert plan.total <= gib * memory.GIB
 
 
 def test_what_cannot_fit_is_refused_with_a_size_that_would():

@@ -32,15 +32,15 @@ _MOST_REGIONS = 32
 class Recipe:
     """Chosen with bench/single_photo.py."""
 
-    steps: int = 900
+    steps: int = 360
     batch: int = 2
     lr: float = 4e-3
     crop: int = 128
     thickest: int = 80  # a thicker hole is reduced, with its surroundings, until it is not
     surround: int = 64  # how far beyond a window the crops come from
     grain: float = 20.0
-    check_every: int = 50
-    patience: int = 6  # checks
+    check_every: int = 30
+    patience: int = 4  # checks
 
 
 @dataclass

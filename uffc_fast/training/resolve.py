@@ -20,6 +20,7 @@ _log = logging.getLogger("uffc_fast")
 CONFIG_VERSION = 1
 _DERIVED = ("size", "precision")  # of the model, from the run's own
 _PATHS = ("val", "mask_folder", "loss.resnet_weights", "loss.mae_weights", "model.mae")
+_PRIORS = ("prior_features", "prior_attention", "mae", "mae_width")
 _FINE_TUNING_RATE = 0.1
 _SMALLEST_NORM_BATCH = 4
 
@@ -80,7 +81,7 @@ def fine_tuning(given: Mapping[str, Any], model: ModelConfig, has_critic: bool) 
         if wanted.unit == "uffc" != model.unit:
             model = replace(model, unit="uffc", equalize=wanted.equalize, position_size=None)
         if wanted.has_priors and not model.has_priors:
-            model = replace(model, prior_features=True, prior_attention=wanted.prior_attention)
+            model = replace(model, **{name: getattr(wanted, name) for name in _PRIORS})
     steps = given.get("steps", min(base.steps, 20_000))
     base = replace(
         base,
