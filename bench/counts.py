@@ -85,21 +85,32 @@ def unit_launches(
     }
 
 
+class _WithoutArithmetic(TorchDispatchMode):
+    """Convolutions give zeros: sizes are all that is wanted, and most CPUs are slow in bfloat16."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.convolution.default:
+            return func(*args, **(kwargs or {}))
+        like = func(*(a.to("meta") if isinstance(a, Tensor) else a for a in args))
+        return torch.zeros_like(like, device=CPU, memory_format=torch.channels_last)
+
+
 def saved(call: Callable[[], Any], module: nn.Module, backend: str, precision: str) -> float:
     """MiB of distinct storages that the backward pass keeps, the module's own aside."""
     storages = {}
 
     def pack(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
         return tensor
 
     with (
         uf.use_backend(backend),
         autocast(CPU, precision),
         torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t),
+        _WithoutArithmetic(),
     ):
         call()
-    own = {t.untyped_storage().data_ptr() for t in module.state_dict().values()}
+    own = {id(t.untyped_storage()) for t in module.state_dict().values()}
     return sum(storage.nbytes() for key, storage in storages.items() if key not in own) / MIB
 
 
