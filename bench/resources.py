@@ -113,7 +113,10 @@ def triton_usage(architecture: int, all_types: bool) -> Iterator[Usage]:
             raise SystemExit("a new image size compiled a kernel")
         for dtype, tf32 in [(torch.float16, False), (torch.float32, False), (torch.float32, True)]:
             with mock.patch.object(kernel_primitives, "allows_tf32", return_value=tf32):
-                _everything(dtype, 1, 32, 32) if all_types else _dilated_convolution(dtype)
+                if all_types:
+                    _everything(dtype, 1, 32, 32)
+                elif architecture in (86, 90):  # the least shared memory; other instructions
+                    _dilated_convolution(dtype)
     for kernel in compiled.values():
         ((_, registers, stack),) = _registers_and_stack(kernel.asm["cubin"])
         kind = next(iter(kernel.src.signature.values())).strip("*")

@@ -144,11 +144,10 @@ def step(options: Options, preset: str, batch: int, size: int) -> Case:
             parameter.data *= 0.2  # or random weights would blow the features up
     networks = planning.stand_ins(config)._replace(resnet=FrozenResNet(resnet.state_dict()))
     resnet.eval().requires_grad_(False)
-    paths = {
-        "published": _lama_step(config, networks, resnet, data, "float32"),
-        f"published in {HALF}": _lama_step(config, networks, resnet, data, HALF),
-        "stock eager": on("reference", our_step(config, networks, data)),
-    }
+    paths = {"published": _lama_step(config, networks, resnet, data, "float32")}
+    if HALF != "float32":
+        paths[f"published in {HALF}"] = _lama_step(config, networks, resnet, data, HALF)
+    paths["stock eager"] = on("reference", our_step(config, networks, data))
     paths |= {
         f"stock {m}": on("reference", our_step(config, networks, data, m)) for m in options.modes
     }

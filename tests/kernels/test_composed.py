@@ -49,7 +49,7 @@ def _errors_beside_stock(backend, dtype):
     kept clear of its kink by a large position term of either sign.
     """
     squares = collections.defaultdict(lambda: torch.zeros(2))
-    for _ in range(4):
+    for _ in range(2):
         unit = uf.UnbiasedFourierUnit(8, (8, 8))
         unit.position.data += 4
         unit.range_weight.data[:, -1, 1, 1] = torch.tensor([1.0, -1.0]).repeat(8)

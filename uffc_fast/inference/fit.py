@@ -32,7 +32,7 @@ _MOST_REGIONS = 32
 class Recipe:
     """Chosen with bench/single_photo.py."""
 
-    steps: int = 360
+    steps: int = 300
     batch: int = 2
     lr: float = 4e-3
     crop: int = 128

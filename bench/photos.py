@@ -1,0 +1,91 @@
+"""big-lama as a user meets it: whole processes on large photos, and a fresh process's first
+pictures beside spandrel's.
+
+    python -m bench.photos [--sizes 50]
+
+The weights are random, which changes neither time nor memory.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+# Each prints the seconds from loading the file to the first picture, and for all the others.
+_LOOP = """
+import sys, time, torch
+{imports}
+start, times = time.perf_counter(), []
+{load}
+for i in range(int(sys.argv[2]) + 1):
+    height, width = (512, 512) if i == 0 else (152 + 8 * (i % 10), 152 + 16 * (i // 10))
+    image, mask = torch.rand(1, 3, height, width), torch.zeros(1, 1, height, width)
+    mask[:, :, 40:100, 40:100] = 1
+    with torch.no_grad():
+        {call}
+    times.append(time.perf_counter() - start)
+print(f"first picture {{times[0]:.2f}} s, the other sizes {{times[-1] - times[0]:.1f}} s")
+"""
+_PROGRAMS = {
+    "spandrel": _LOOP.format(
+        imports="from spandrel import ModelLoader",
+        load="model = ModelLoader().load_from_file(sys.argv[1]).eval()",
+        call="model(image, mask)",
+    ),
+    "ours": _LOOP.format(
+        imports="from uffc_fast import Inpainter, inpaint, load",
+        load="model = Inpainter(load(sys.argv[1]), full=True)",
+        call="inpaint(model, image, mask)",
+    ),
+}
+_MAKE = """
+import sys, pathlib, uffc_fast
+from uffc_fast.inference.export import export
+export(uffc_fast.create_model("big-lama"), pathlib.Path(sys.argv[1]))
+"""
+
+
+def _whole_process(folder: Path, model: Path, size: tuple[int, int], hole: int) -> str:
+    import skimage.data
+
+    tile = skimage.data.astronaut()
+    photo = np.tile(tile, (size[1] // 512 + 1, size[0] // 512 + 1, 1))[: size[1], : size[0]]
+    Image.fromarray(photo).save(folder / "photo.jpg", quality=92)
+    mask = Image.new("1", size)
+    mask.paste(1, (1000, 1000, 1000 + hole, 1000 + hole))
+    mask.save(folder / "mask.png")
+    command = ["inpaint", folder / "photo.jpg", folder / "mask.png", "--model", model]
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "uffc_fast", *map(str, command)], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit("uffc inpaint failed")
+    return f"{time.perf_counter() - start:.1f} s, peak {usage.ru_maxrss / 2**20:.2f} GiB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, default=50)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder, "big-lama.safetensors")
+        # In a process of its own, since a child's peak memory starts from its parent's.
+        subprocess.run([sys.executable, "-c", _MAKE, model], check=True)
+        for size, hole in (((4000, 3000), 300), ((8660, 5774), 2000)):
+            result = _whole_process(Path(folder), model, size, hole)
+            print(f"{size[0]}x{size[1]}, a hole of {hole} px: {result}", flush=True)
+        for name, program in _PROGRAMS.items():
+            command = [sys.executable, "-c", program, str(model), str(args.sizes)]
+            print(name, subprocess.check_output(command, text=True), end="", flush=True)
+
+
+if __name__ == "__main__":
+    main()
