@@ -70,7 +70,7 @@ def run(benchmark: Any, request: pytest.FixtureRequest) -> Callable[[Case], None
         }
         rate, ceilings = 1 / paths[default]["median"], measure.ceilings()
         record = {
-            "case": name,
+            "case": name + " at toy size" * option("small"),
             **machine(DEVICE),
             "paths": paths,
             "calls_per_round": repeats[default],
