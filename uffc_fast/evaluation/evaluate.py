@@ -162,10 +162,12 @@ def evaluate(
             except InputError as error:
                 _log.warning("Skipping: %s", error)
                 found, skipped = [], skipped + 1
+            # The sheet's rows are spread over the folder, and take the kinds of mask in turn.
+            shown = len(rows) if index * _SHEET_ROWS >= len(rows) * len(names) else None
             for place, case in enumerate(found):
                 results = {label: method(case) for label, method in methods.items()}
                 scorer.add(case.kind, case.photo, results)
-                if sheet and len(rows) < _SHEET_ROWS and place == index % len(found):
+                if sheet and shown is not None and place == shown % len(found):
                     pictures = (with_hole(case.photo, case.hole), *results.values(), case.photo)
                     rows.append([_thumbnail(picture) for picture in pictures])
             bar.advance()
