@@ -144,3 +144,15 @@ def test_another_tools_results_score_like_a_model(photos, tmp_path, monkeypatch)
     assert "0 results named photo3" in uffc(
         "evaluate", "set", "--masks", "set", "--results", "theirs", *CHEAP
     )
+
+
+def test_the_sheet_is_spread_over_the_folder(tmp_path, monkeypatch):
+    for i in range(18):
+        Image.new("RGB", (32, 32), (i, i, i)).save(tmp_path / f"{i:02}.png")
+    rows = []
+    monkeypatch.setattr(
+        "uffc_fast.evaluation.evaluate.write_sheet", lambda _, __, given: rows.extend(given)
+    )
+    methods = {"blank": lambda photo, _: photo}
+    uf.evaluate(tmp_path, methods, kinds=["mixed", "centre"], size=32, scores=["psnr"], sheet="s")
+    assert [row[-1].max() for row in rows] == list(range(0, 18, 2))

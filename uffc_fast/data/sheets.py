@@ -31,10 +31,10 @@ def write_sheet(
     sheet = Image.new(
         "RGB", (len(titles) * pitch - _GAP, _TITLE + len(rows) * pitch - _GAP), "white"
     )
+    draw, room = ImageDraw.Draw(sheet), cell // 7  # characters; a path's end says the most
     for column, title in enumerate(titles):
-        ImageDraw.Draw(sheet).text(
-            (column * pitch + 2, 3), title[-cell // 8 :], "black", font_size=14
-        )
+        fitted = title if len(title) <= room else f"...{title[2 - room :]}"
+        draw.text((column * pitch + 2, 3), fitted, "black", font_size=14)
     for row, pictures in enumerate(rows):
         for column, picture in enumerate(pictures):
             tile = ImageOps.contain(Image.fromarray(picture), (cell, cell))
