@@ -63,6 +63,11 @@ def test_grain_prefers_other_grain_to_blur():
     assert pixels.grain(other, t) < pixels.grain(blurred, t) / 2
 
 
+def test_grain_takes_no_coloured_speckle_for_grey_grain():
+    t, grey = torch.rand(2, 1, 1, 32, 32).expand(-1, -1, 3, -1, -1)
+    assert pixels.grain(torch.rand(1, 3, 32, 32), t) > 3 * pixels.grain(grey, t)
+
+
 def test_self_perceptual_leaves_its_encoder_alone():
     model = small_model().train()
     before, (y, t) = copy.deepcopy(model.state_dict()), torch.rand(2, 2, 3, 32, 32)

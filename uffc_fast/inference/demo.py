@@ -9,16 +9,14 @@ from uffc_fast.data import writing
 from uffc_fast.data.sheets import with_hole, write_sheet
 from uffc_fast.inference.api import inpaint
 
-_STEPS = 700  # about two minutes on two slow cores
-
 
 def demo(out: Path, steps: int | None = None) -> float:
     """Write a before and after sheet, and return the PSNR inside the hole."""
     writing.format_for(out)
     grey = skimage.data.brick().reshape(256, 2, 256, 2).mean((1, 3)).round().astype(np.uint8)  # CC0
     photo, hole = np.stack([grey] * 3, axis=2), np.zeros(grey.shape, bool)
-    hole[96:160, 96:160] = True
-    result = inpaint(None, np.where(hole[..., None], 0, photo), hole, steps=steps or _STEPS)
+    hole[108:148, 88:168] = True
+    result = inpaint(None, np.where(hole[..., None], 0, photo), hole, steps=steps)
     write_sheet(
         out, ["with a hole", "filled", "the photo"], [[with_hole(photo, hole), result, photo]], 320
     )

@@ -28,12 +28,18 @@ def wavelet(y: Tensor, t: Tensor) -> Tensor:
     return torch.linalg.vector_norm(bands) / (2 * math.sqrt(bands.numel()))
 
 
+def _opponent(image: Tensor) -> Tensor:
+    red, green, blue = image.unbind(1)
+    return torch.stack((red + green + blue, red - green, red + green - 2 * blue), dim=1) / 2
+
+
 def grain(y: Tensor, t: Tensor) -> Tensor:
     """How far local contrast differs, in two directions at three scales. It is not in the papers.
 
     Blur scores badly and a texture that is merely shifted scores well, with no network to fetch.
+    Brightness and hue are judged apart, or coloured speckle would pass for grey grain.
     """
-    distances = []
+    y, t, distances = _opponent(y), _opponent(t), []
     for _ in range(3):
         for dim in (2, 3):
             a, b = (F.avg_pool2d(x.diff(dim=dim).abs(), 4, 2) for x in (y, t))
