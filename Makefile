@@ -2,20 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test lint pytest bench gpu-check
+.PHONY: demo test bench gpu-check
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/uffc demo
 
 test: $(VENV)/.installed-test
-	$(MAKE) -j 2 lint pytest
-
-lint: $(VENV)/.installed-test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-
-pytest: $(VENV)/.installed-test
 	$(VENV)/bin/pytest -q -n 2 --dist worksteal
 
 bench: $(VENV)/.installed-test

@@ -10,11 +10,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
-    """The longest tests go first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.name not in ("test_export.py", "test_builds.py"))
-
-
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
