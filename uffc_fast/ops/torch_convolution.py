@@ -151,12 +151,13 @@ def convolve_backward(
     window: Window,
     gated: bool,
     input_grad: bool,
-) -> tuple[Tensor | None, Tensor, Tensor | None]:
+    weight_grad: bool = True,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     roll, group = window.roll(x.shape[1]), _grouping(weight, x.shape[2], window)
     pad = 0 if window.transposed else window.padding(weight)
     grad = _roll(grad, roll)
     padded, kernel = _pad(x, pad, roll), _library_weight(weight, x, window, group)
-    by_taps = cpu_convolution.suits_tap_products(x, kernel, window)
+    by_taps = weight_grad and cpu_convolution.suits_tap_products(x, kernel, window)
     grad_weight = torch.empty_like(weight, memory_format=torch.channels_last)
     if by_taps:
         cpu_convolution.tap_products(grad, padded, window, grad_weight[:, : x.shape[3]])
@@ -167,13 +168,15 @@ def convolve_backward(
         None,
         *_geometry(weight, window, group),
         1,
-        [input_grad, not by_taps, False],
+        [input_grad, weight_grad and not by_taps, False],
     )
     del padded
     if input_grad:
         grad_x = _fold(nhwc(grad_x), pad, roll)
         if gated:
             torch.ops.aten.threshold_backward.grad_input(grad_x, x, 0, grad_input=grad_x)
+    if not weight_grad:
+        return grad_x if input_grad else None, None, None
     if group > 1:
         k, copies = weight.shape[-1], grad_kernel.to(weight.dtype).chunk(group)
         grad_kernel = torch.stack([part[..., i : i + k] for i, part in enumerate(copies)]).sum(0)
