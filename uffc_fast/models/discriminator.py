@@ -5,6 +5,8 @@ import itertools
 import torch
 from torch import Tensor, nn
 
+from uffc_fast.ops.penalty import penalised_convolve
+
 
 class Discriminator(nn.Module):
     """Always normalises by the batch, so it keeps no running statistics. Keys are LaMa's."""
@@ -27,3 +29,11 @@ class Discriminator(nn.Module):
             x = stage(x)
             features.append(x)
         return features[-1], features[:-1]
+
+    def logits_for_r1(self, image: Tensor) -> Tensor:
+        """The same logits, with a second derivative that stays cheap on large images."""
+        x = image.contiguous(memory_format=torch.channels_last)
+        for stage in self.children():
+            for layer in stage.children():
+                x = penalised_convolve(x, layer) if isinstance(layer, nn.Conv2d) else layer(x)
+        return x

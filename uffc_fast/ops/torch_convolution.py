@@ -1,8 +1,10 @@
 """Reflect-padded convolutions from library calls, in channels-last."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from uffc_fast.ops import cpu_convolution
 from uffc_fast.ops.primitives import Window, nchw, nhwc, wide
@@ -186,3 +188,17 @@ def convolve_backward(
     if position is not None:
         grad_weight[:, -1], grad_position = _position_backward(grad, weight, position, window)
     return grad_x if input_grad else None, grad_weight, grad_position
+
+
+def input_gradient(grad: Tensor, weight: Tensor, conv: nn.Conv2d, size: Sequence[int]) -> Tensor:
+    """Of a square, zero-padded `conv` on [B, C] images of `size`. It is itself differentiable."""
+    reach = conv.dilation[0] * (conv.kernel_size[0] - 1) + 1
+    unread = [(side + 2 * int(conv.padding[0]) - reach) % conv.stride[0] for side in size]
+    return F.conv_transpose2d(
+        grad,
+        weight,
+        stride=conv.stride,
+        padding=int(conv.padding[0]),
+        output_padding=unread,
+        dilation=conv.dilation,
+    )

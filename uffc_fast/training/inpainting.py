@@ -168,7 +168,7 @@ class Inpainting(Learner[Generator]):
         assert self.discriminator is not None
         real, weights = image.detach().requires_grad_(), self.config.loss
         with self.autocast():
-            logits = self.discriminator(real)[0]
+            logits = self.discriminator.logits_for_r1(real)
         penalty = adversarial.r1(logits, real) * (256**2 / (image.shape[2] * image.shape[3]))
         loss = penalty * (weights.r1 * weights.r1_every) * scale
         loss.backward(inputs=list(self.discriminator.parameters()))

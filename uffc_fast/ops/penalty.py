@@ -1,0 +1,43 @@
+"""A convolution for a penalty on the input's gradient, such as R1.
+
+Autograd's own second derivative finds the weights' gradient by convolving with an image as the
+filter: 513x513 at 1024 px, which takes cuDNN tens of seconds (pytorch/pytorch 54840). Here the
+input's gradient is a transposed convolution that autograd records like any other, so its backward
+pass is an ordinary convolution and an ordinary weight gradient.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uffc_fast.ops.calling import compute_dtype
+from uffc_fast.ops.torch_convolution import input_gradient
+
+
+class _PathToInput(torch.autograd.Function):
+    """Zeros that have the convolution's gradient with respect to `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, conv: nn.Conv2d, shape: torch.Size) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.conv, ctx.size = conv, x.shape[2:]
+        return x.new_zeros(()).expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        return input_gradient(grad, weight, ctx.conv, ctx.size), None, None, None
+
+
+def penalised_convolve(x: Tensor, conv: nn.Conv2d) -> Tensor:
+    """`conv(x)`, whose input gradient is cheap to differentiate. Its weights' must not be.
+
+    The input and the weights are reached by separate nodes. A pass that asks only for the input's
+    gradient therefore never computes the weights', which a single Function could not know to skip.
+    """
+    dtype = compute_dtype(x)
+    x, weight = x.to(dtype), conv.weight.to(dtype)
+    out = F.conv2d(x.detach(), weight, conv.bias, conv.stride, conv.padding, conv.dilation)
+    return out.add_(_PathToInput.apply(x, weight, conv, out.shape))
