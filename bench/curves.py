@@ -15,15 +15,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import skimage.data
 from matplotlib.figure import Figure
-from PIL import Image
 
 import uffc_fast as uf
 from bench.case import KERNELS
+from bench.fixtures import sample_photos
 from uffc_fast.settings import parse_assignments
 
-_PHOTOS = ("astronaut", "brick", "camera", "chelsea", "coffee", "grass", "gravel", "rocket")
 _JUDGED = ("l1", "frequency", "wavelet")
 _TOLERANCE = 0.1
 
@@ -47,10 +45,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     logs = {}
     with tempfile.TemporaryDirectory() as scratch:
-        photos = args.photos or Path(scratch, "photos")
-        for name in () if args.photos else _PHOTOS:
-            photos.mkdir(exist_ok=True)
-            Image.fromarray(getattr(skimage.data, name)()).save(photos / f"{name}.bmp")
+        photos = args.photos or sample_photos(Path(scratch, "photos"))
         for backend in ("reference", *(KERNELS or ["torch"])):
             run = Path(scratch, backend)
             uf.train(photos, run, "uffc", backend=backend, **settings)

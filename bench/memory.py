@@ -1,65 +1,101 @@
-"""Real steps at high resolution beside `uffc plan`'s prediction.
+"""A real run, with validation and checkpoints, beside the memory that was planned for it.
 
-    python -m bench.memory SIZE BATCH [--memory GIB] [--set precision=float16 backend=torch ...]
+    python -m bench.memory SIZE BATCH --memory GIB [--set precision=float16 backend=torch ...]
 
-On the CPU the peak is the process's resident memory. On a GPU the allocator is capped at the
-budget, less the context, as `uffc train --memory` does, so a wrong plan fails. The frozen networks
-have random weights. The first step, with R1, makes the peak; the last is timed.
+It fails if the run had to retreat to leaner settings, or passed its budget. On the CPU the peak is
+the process's resident memory; on a GPU, the allocator's and the allowance for the context. Every
+other step has R1, and `auto` makes its trials. The frozen networks have random weights.
 """
 
 import argparse
 import json
+import logging
+import sys
+import tempfile
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
 
 import torch
 
+import uffc_fast as uf
 from bench.case import DEVICE, GPU, HALF
-from bench.measure import seconds
-from bench.modules import photos
-from uffc_fast import use_backend
-from uffc_fast.data.batches import Batch
+from bench.fixtures import random_networks, sample_photos
 from uffc_fast.hardware import peak_memory
+from uffc_fast.ops import backends
+from uffc_fast.ops.diagnosis import machine
 from uffc_fast.settings import parse_assignments
-from uffc_fast.training import memory, planning, resolve
-from uffc_fast.training.inpainting import Inpainting
-from uffc_fast.training.stepper import Stepper
+from uffc_fast.training import allocator, planning, resolve
+from uffc_fast.training.allocator import GIB
+from uffc_fast.training.report import LOG
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("size", type=int)
-    parser.add_argument("batch", type=int)
-    parser.add_argument("--memory", type=float, default=float("inf"))
-    parser.add_argument("--steps", type=int, default=3 if GPU else 1)
-    parser.add_argument("--set", nargs="*", default=[])
-    args = parser.parse_args()
-    given = {
-        "size": args.size,
-        "batch": args.batch,
-        "precision": HALF,
-        "loss.self_perceptual_start": 0,
-    }
-    config = resolve.from_scratch(
-        resolve.requested(None, None, given | parse_assignments(args.set))
-    )
-    plan = planning.planner(config, config.precision).fit(args.memory * memory.GIB)
-    memory.enforce(args.memory * memory.GIB, DEVICE)
-    learner = Inpainting(config, DEVICE, planning.stand_ins(config))
-    learner.savings = plan.savings
-    stepper, batch = Stepper(learner), Batch(*photos(args.batch, args.size))
-    with use_backend(config.backend):
-        times = [seconds(lambda i=i: stepper(batch, i)) for i in range(args.steps)]  # type: ignore[misc]
-    record = {
-        "case": f"{config.preset}, {args.size} px x {args.batch}",
+def measure(settings: dict[str, Any], photos: Path | None) -> dict[str, Any]:
+    config = resolve.from_scratch(resolve.requested(None, None, settings))
+    with allocator.limited(DEVICE, config.memory) as budget:
+        plan = planning.planner(config, config.precision, budget.margin).fit(budget.bytes)
+    messages = BufferingHandler(sys.maxsize)
+    logging.getLogger("uffc_fast").addHandler(messages)
+    with tempfile.TemporaryDirectory() as name, backends.tuning():
+        scratch = Path(name)
+        photos = photos or sample_photos(scratch / "photos")
+        uf.train(photos, scratch / "run", **(settings | random_networks(config, scratch)))
+        log = [json.loads(line) for line in (scratch / "run" / LOG).read_text().splitlines()]
+    steps = [record for record in log if "images_per_second" in record]
+    said = [record.getMessage() for record in messages.buffer]
+    print(*said, sep="\n", file=sys.stderr)
+
+    def seconds(with_r1: bool) -> float | None:
+        rates = [r["images_per_second"] for r in steps if ("r1" in r) == with_r1]
+        return round(config.batch / max(rates), 3) if rates else None
+
+    return {
+        "case": f"{config.preset}, {config.size} px x {config.batch}",
+        **machine(DEVICE),
         "precision": config.precision,
         "back end": config.backend,
         "savings": plan.savings._asdict(),
-        "predicted GiB": round(plan.total / memory.GIB, 2),
-        "peak GiB": round((peak_memory(DEVICE) + GPU * memory.RUNTIME) / memory.GIB, 2),
-        "seconds": round(times[-1], 3),
-        "finite": bool(torch.as_tensor(learner.bad_steps == 0)),
+        "margin": budget.margin,
+        "budget GiB": round(budget.bytes / GIB, 2),
+        "predicted GiB": round(plan.total / GIB, 2),
+        "peak GiB": round((peak_memory(DEVICE) + GPU * allocator.RUNTIME) / GIB, 2),
+        "tensors GiB": round(torch.cuda.max_memory_allocated() / GIB, 2) if GPU else None,
+        "retreats": sum("out of memory" in message.lower() for message in said),
+        "wrong kernels": sum("WRONG RESULT" in message for message in said),
+        "seconds": seconds(with_r1=False),
+        "seconds with R1": seconds(with_r1=True),
+        "finite": all(value is not None for value in log[-1].values()),
     }
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("size", type=int)
+    parser.add_argument("batch", type=int)
+    parser.add_argument("--memory", type=float, help="GiB; by default, what is free")
+    parser.add_argument("--steps", type=int, default=6 if GPU else 2)
+    parser.add_argument("--photos", type=Path)
+    parser.add_argument("--set", nargs="*", default=[])
+    args = parser.parse_args(argv)
+    settings = {
+        "size": args.size,
+        "batch": args.batch,
+        "memory": args.memory,
+        "steps": args.steps,
+        "precision": HALF,
+        "log_every": 1,
+        "val_every": max(1, args.steps // 2),
+        "val_images": 2,
+        "loss.r1_every": 2,
+        "loss.self_perceptual_start": 0,
+    }
+    record = measure(settings | parse_assignments(args.set), args.photos)
     print(json.dumps(record))
+    within = record["peak GiB"] <= record["budget GiB"] and not record["retreats"]
+    return int(not (within and record["finite"] and not record["wrong kernels"]))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

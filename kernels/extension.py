@@ -51,7 +51,7 @@ class ExtensionProducts:
         out = x.new_empty(*shape[:3], n)
         x, packed = _aligned(x), _aligned(packed)
         position, weight = (t if t is None else t.float() for t in (position, weight))
-        large = -(-shape.positions // 128) * -(-n // 128) >= shape.processors
+        large = shape.takes_large_tiles(-(-shape.positions // 128) * -(-n // 128))
         self._launch(
             "gather_product",
             x,

@@ -1,6 +1,8 @@
 """What the kernels share. Sizes are never compiled in, so a new image size compiles nothing."""
 
+import functools
 import inspect
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,6 +15,26 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 if triton.knobs.runtime.interpret:
     interpreter.mend()
+
+
+@functools.cache
+def _say_compiling() -> None:
+    logging.getLogger("uffc_fast").warning(
+        "Compiling GPU kernels, which can take a minute. They are kept for later runs."
+    )
+
+
+def _on_compiled(*, src: Any, cache_hit: bool, **details: Any) -> None:
+    """Triton calls this for every kernel in the process, other libraries' too."""
+    home = getattr(getattr(src, "fn", None), "__module__", "")
+    if home.startswith("uffc_fast.") and not cache_hit:
+        _say_compiling()
+    if _earlier_listener is not None:
+        _earlier_listener(src=src, cache_hit=cache_hit, **details)
+
+
+_earlier_listener = triton.knobs.compilation.listener
+triton.knobs.compilation.listener = _on_compiled
 
 
 def kernel(function: Callable[..., None]) -> Any:

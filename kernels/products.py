@@ -15,6 +15,8 @@ from torch import Tensor
 from uffc_fast.kernels.indexing import reader, source
 from uffc_fast.kernels.launch import device_function, kernel, tile
 
+TILINGS = ("large", "small")
+
 
 class Shape(NamedTuple):
     """A same-size convolution over [batch, height, width, channels]."""
@@ -26,6 +28,7 @@ class Shape(NamedTuple):
     pad: int  # 0 for a 1x1 kernel; for a 3x3 one, its dilation
     tf32: bool
     processors: int  # of the card
+    tiling: str | None = None  # one of TILINGS; by default the large one, if that fills the card
 
     @property
     def taps(self) -> int:
@@ -34,6 +37,10 @@ class Shape(NamedTuple):
     @property
     def positions(self) -> int:
         return self.batch * self.height * self.width
+
+    def takes_large_tiles(self, count: int) -> bool:
+        """`count` is how many of them there would be."""
+        return count >= self.processors if self.tiling is None else self.tiling == "large"
 
 
 @device_function
@@ -224,9 +231,9 @@ def gather_product(
         sizes = (shape.positions, shape.height, shape.width, shape.roll)
         _gather_product[(count,)](*tensors, *sizes, *fixed, **tiles)
 
-    chosen, other = (large, small) if programs(large) >= shape.processors else (small, large)
+    chosen, other = (large, small) if shape.takes_large_tiles(programs(large)) else (small, large)
     key = (x.device, *fixed, *(t if t is None else t.dtype for t in tensors))
-    if key not in _compiled:
+    if shape.tiling is None and key not in _compiled:
         launch(other, 0)  # compile it now, not when another image size comes
         _compiled.add(key)
     launch(chosen, programs(chosen))

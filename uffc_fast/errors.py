@@ -17,6 +17,10 @@ class TrainingError(UffcError, RuntimeError):
     """A run cannot go on."""
 
 
+class NoRoomError(TrainingError):
+    """Memory ran out, and nothing more can be saved. The run's state is whole."""
+
+
 class Interrupted(BaseException):
     """Training was told to stop, and has saved its checkpoint."""
 

@@ -1,57 +1,113 @@
 """Replaying a function as a CUDA graph, once it has been called alike a few times."""
 
 import collections
+import contextlib
 import logging
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+
+from uffc_fast.ops import backends
 
 _log = logging.getLogger("uffc_fast")
 
 _MOST_GRAPHS = 8
 
 
+class Recorder:
+    """Captures graphs on one card, with a stream and a memory pool of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)  # PyTorch's default belongs to one card
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """A function that replays `work`, and the result that each replay overwrites."""
+        graph = torch.cuda.CUDAGraph()
+        # The outer contexts restore the stream, which a capture that fails to end does not.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            try:
+                # Other threads, such as the loader's, may go on calling CUDA.
+                with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                    result = work()
+            except RuntimeError:
+                self._abandon()
+                raise
+        return graph.replay, result
+
+    def _abandon(self) -> None:
+        """End a spoilt capture, which PyTorch 2.11 leaves open.
+
+        Its allocator would give no memory back, and its random numbers fail until one has ended.
+        """
+        with contextlib.suppress(RuntimeError):  # raised where the capture did end
+            torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+            torch._C._cuda_releasePool(self._device.index, self._pool)
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream):
+                torch.zeros(1, device=self._device)
+
+
+class _Graph(NamedTuple):
+    replay: Callable[[], None]
+    inputs: list[Tensor | None]
+    outputs: Any
+
+
 class Graphed:
-    """Wraps `function(*tensors, key)`, which must not wait for the device.
+    """Wraps `function(*tensors, key)`, which must not wait for the device. A tensor may be None.
 
     Calls with equal shapes and `key` share a graph. The first `patience` of them run eagerly, so
-    that kernels are compiled, chosen and planned before the capture.
+    that kernels are compiled, chosen and planned before the capture. When the back end changes, or
+    `auto` starts to use kernels, all that begins again.
     """
 
     def __init__(self, function: Callable[..., Any], patience: int = 3) -> None:
         self._function, self._patience = function, patience
         self._calls: collections.Counter[Hashable] = collections.Counter()
-        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor], Any]] = {}
-        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._recorder: Recorder | None = None
+        self._selection: Hashable = None
         self._working = True
 
-    def __call__(self, *tensors: Tensor, key: Hashable = None) -> Any:
-        signature = (key, *(t.shape for t in tensors))
+    def __call__(self, *tensors: Tensor | None, key: Hashable = None) -> Any:
+        if (selection := backends.selection()) != self._selection:
+            self._forget()
+            self._selection = selection
+        signature = (key, *(t if t is None else (t.shape, t.dtype) for t in tensors))
         if signature not in self._graphs:
             self._calls[signature] += 1
             due = self._calls[signature] > self._patience and len(self._graphs) < _MOST_GRAPHS
             if not (due and self._working and self._capture(signature, tensors, key)):
                 return self._function(*tensors, key)
-        graph, inputs, outputs = self._graphs[signature]
-        for static, tensor in zip(inputs, tensors, strict=True):
-            static.copy_(tensor)
+        graph = self._graphs[signature]
+        for static, tensor in zip(graph.inputs, tensors, strict=True):
+            if static is not None and tensor is not None:
+                static.copy_(tensor)
         graph.replay()
-        return tree_map_only(Tensor, Tensor.clone, outputs)  # the graphs share their memory
+        return tree_map_only(Tensor, Tensor.clone, graph.outputs)  # the graphs share their memory
 
-    def _capture(self, signature: Hashable, tensors: tuple[Tensor, ...], key: Hashable) -> bool:
-        graph, inputs = torch.cuda.CUDAGraph(), [t.clone() for t in tensors]
-        stream = torch.cuda.current_stream()
+    def _forget(self) -> None:
+        self._calls.clear()
+        self._graphs.clear()
+        self._recorder = None
+
+    def _capture(
+        self, signature: Hashable, tensors: tuple[Tensor | None, ...], key: Hashable
+    ) -> bool:
+        inputs = [t if t is None else t.clone() for t in tensors]
+        if self._recorder is None:
+            device = next((t.device for t in tensors if t is not None), None)
+            self._recorder = Recorder(device or torch.device("cuda", torch.cuda.current_device()))
         try:
-            # Other threads, such as the loader's that pins memory, may go on calling CUDA.
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                outputs = self._function(*inputs, key)
+            replay, outputs = self._recorder.record(lambda: self._function(*inputs, key))
         except RuntimeError as error:
-            torch.cuda.set_stream(stream)
             _log.warning("Going on without CUDA graphs: %s", str(error).splitlines()[0])
+            self._forget()
             self._working = False
             return False
-        self._graphs[signature] = (graph, inputs, outputs)
+        self._graphs[signature] = _Graph(replay, inputs, outputs)
         return True

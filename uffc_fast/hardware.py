@@ -1,22 +1,67 @@
 """The device, and the precisions that it runs well."""
 
+import logging
 import sys
 from typing import Literal
 
 import torch
 
-from uffc_fast.errors import InputError
+from uffc_fast import cards
+from uffc_fast.errors import InputError, UffcError
+
+_log = logging.getLogger("uffc_fast")
 
 Precision = Literal["float32", "bfloat16", "float16"]
 
+# A full card also fails inside the libraries, which then have no room for a workspace or a plan.
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "allocate memory",
+    "unable to find an engine",
+    "CUFFT_INTERNAL_ERROR",
+    "ALLOC_FAILED",
+    "ALLOCATION_FAILED",
+)
+
 
 def pick_device(name: str | None = None) -> torch.device:
+    """The device of that name; by default a GPU, if PyTorch can use one."""
     if name in (None, "auto"):
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if cards.usable() else "cpu"
+    elif str(name).startswith("cuda") and (fault := cards.fault()):
+        raise InputError(f"cannot use device {name!r}: {fault}")
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from error
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        return f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.1f} GiB)"
+    if device.type == "cpu":
+        return f"CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    return str(device)
+
+
+def announce(device: torch.device) -> None:
+    """Name the device of a job and, if that leaves an NVIDIA card idle, say how to mend it."""
+    _log.info("Device: %s", describe(device))
+    if device.type == "cpu" and (fault := cards.fault()):
+        _log.warning("Running on the CPU: %s.", fault)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    library_error = isinstance(error, RuntimeError) and not isinstance(error, UffcError)
+    return library_error and any(sign in str(error) for sign in _OUT_OF_MEMORY)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for this device is going into a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def fastest_precision(device: torch.device) -> Precision:

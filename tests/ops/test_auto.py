@@ -1,3 +1,4 @@
+import logging
 import sys
 from types import SimpleNamespace
 
@@ -5,9 +6,12 @@ import pytest
 import torch
 
 import uffc_fast as uf
-from support import GPU
-from uffc_fast.ops import auto, backends
+from support import DEVICE, GPU, small_model
+from uffc_fast.ops import auto, backends, trial
+from uffc_fast.ops.primitives import Window
+from uffc_fast.ops.tally import Tally
 from uffc_fast.ops.torch_primitives import TORCH
+from uffc_fast.ops.verdicts import Verdicts
 
 ARGS = (torch.randn(1, 4, 4, 2), torch.float32, 1.0, 1.0)
 
@@ -16,19 +20,30 @@ class Candidate:
     def __init__(self, cost, change=lambda x: x):
         self.cost, self.change, self.calls = cost, change, 0
 
+    def has_kernel(self, name, args):
+        return name == "spectrum"
+
     def spectrum(self, *args):
         self.calls += 1
         return self.change(TORCH.spectrum(*args))
 
 
+def tuning():
+    workload = auto.Workload()
+    workload.tuning = True
+    return workload
+
+
 @pytest.fixture
 def make(tmp_path, monkeypatch):
     """Timings are given, not measured: `torch` costs 1."""
-    monkeypatch.setattr(auto, "_seconds", lambda call, _: getattr(call.func.__self__, "cost", 1))
+    monkeypatch.setattr(
+        trial, "device_seconds", lambda call, _: getattr(call.func.__self__, "cost", 1)
+    )
 
-    def make(training=True, **candidates):
-        verdicts = auto.Verdicts(tmp_path / "verdicts.json")
-        return auto.Auto(lambda: candidates, verdicts, training), verdicts
+    def make(workload=None, **candidates):
+        verdicts = Verdicts(tmp_path / "verdicts.json")
+        return auto.Auto(lambda: candidates, verdicts, workload or tuning()), verdicts
 
     return make
 
@@ -37,21 +52,24 @@ def explode(_):
     raise RuntimeError("no C compiler")
 
 
+def one_nan(x):
+    x.view(-1)[-1] = torch.nan
+    return x
+
+
 @pytest.mark.parametrize(
     ("candidate", "winner", "reason"),
     [
         (Candidate(0.5), "triton", "triton 500000 us"),
         (Candidate(1.5), "torch", "triton 1500000 us"),
         (Candidate(0.5, lambda x: x * 1.001), "torch", "triton disagreed"),
-        (
-            Candidate(0.5, lambda x: x.index_fill(1, torch.tensor(0), torch.nan)),
-            "torch",
-            "disagreed",
-        ),
+        (Candidate(0.5, one_nan), "torch", "disagreed"),
+        (Candidate(0.5, lambda x: x / 0), "torch", "disagreed"),
         (Candidate(0.5, explode), "torch", "triton failed: no C compiler"),
     ],
 )
-def test_a_kernel_must_agree_and_win(make, candidate, winner, reason):
+def test_a_kernel_must_agree_and_win(make, monkeypatch, candidate, winner, reason):
+    monkeypatch.setattr(trial, "_PIECE", 7)
     chooser, verdicts = make(triton=candidate)
     assert torch.equal(chooser.spectrum(*ARGS), TORCH.spectrum(*ARGS))
     ((found, why),) = verdicts.known.values()
@@ -59,6 +77,15 @@ def test_a_kernel_must_agree_and_win(make, candidate, winner, reason):
     before = candidate.calls
     chooser.spectrum(*ARGS)
     assert candidate.calls - before == (winner == "triton")
+
+
+def test_a_wrong_kernel_is_reported_once_and_loudly(make, caplog):
+    for _ in range(2):  # processes
+        chooser, _ = make(triton=Candidate(0.5, lambda x: -x))
+        for channels in (2, 2, 4):
+            chooser.spectrum(torch.randn(1, 4, 4, channels), *ARGS[1:])
+    (record,) = caplog.records
+    assert record.levelno == logging.ERROR and "WRONG RESULT from the triton" in record.message
 
 
 def test_a_verdict_outlives_the_process_and_a_damaged_one_is_redone(make):
@@ -78,29 +105,97 @@ def test_zeros_prove_nothing(make):
     assert not verdicts.known
 
 
-def test_one_off_inference_does_not_wait_for_a_verdict(make, monkeypatch):
-    monkeypatch.setattr(auto, "PATIENCE", 3)
-    candidate = Candidate(0.5)
-    chooser, _ = make(training=False, triton=candidate)
-    for _ in range(3):
-        chooser.spectrum(*ARGS)
-    assert candidate.calls == 0
-    chooser.spectrum(*ARGS)
-    assert candidate.calls == 2
+def test_a_full_card_is_no_verdict_on_a_kernel(make):
+    def full(_):
+        raise RuntimeError("cuFFT error: CUFFT_INTERNAL_ERROR")
+
+    chooser, verdicts = make(triton=Candidate(0.5, full))
+    assert torch.equal(chooser.spectrum(*ARGS), TORCH.spectrum(*ARGS)) and not verdicts.known
 
 
-def test_the_real_kernels_pass_their_trials(backend, tmp_path, monkeypatch):
-    from support import DEVICE, small_model
+def test_kernels_are_earned_by_work_and_not_by_waiting(make, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(auto, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
+    def seconds_until_used():
+        candidate, start = Candidate(0.5), clock.now
+        chooser, _ = make(auto.Workload(), triton=candidate)
+        for _ in range(2):  # two pictures, an hour apart
+            chooser.spectrum(*ARGS)
+            clock.now, start = clock.now + 3600, start + 3600
+        while not candidate.calls:
+            chooser.spectrum(*ARGS)
+            clock.now += 0.5
+        return clock.now - start
+
+    assert seconds_until_used() == pytest.approx(auto.TRY_AFTER, abs=2)
+    assert seconds_until_used() == pytest.approx(auto.LOAD_AFTER, abs=2)  # now it has a verdict
+
+
+def test_comparing_takes_little_memory(monkeypatch):
+    monkeypatch.setattr(trial, "_PIECE", 1 << 10)
+    x = torch.randn(1 << 18).bfloat16()
+    with Tally() as tally:
+        assert trial._agrees(x, x, 0) and trial._proves_something([x])
+    assert tally.peak < x.nbytes / 10
+
+
+@pytest.fixture
+def candidates(backend):
+    return {k: v for k, v in backends.candidates(DEVICE).items() if k.startswith(backend)}
+
+
+def test_what_stays_with_cudnn_is_not_tried(candidates, tmp_path):
+    verdicts = Verdicts(tmp_path / "v.json")
+    chooser = auto.Auto(lambda: candidates, verdicts, tuning())
+    x, weight = torch.randn(1, 8, 8, 4, device=DEVICE), torch.randn(4, 4, 3, 3, device=DEVICE)
+    chooser.convolve(x, weight, None, Window(stride=2), False)
+    assert not verdicts.known
+
+
+def test_each_tiling_is_tried_and_only_the_winner_runs(candidates, backend, tmp_path, monkeypatch):
+    """The large tiles are wrong here, and a larger image of the same kind would have taken them."""
+    from uffc_fast.kernels import products
+
+    monkeypatch.setattr(
+        trial, "device_seconds", lambda call, _: 2 if call.func is TORCH.convolve else 1
+    )
+    large = candidates[f"{backend}-large"]
+    monkeypatch.setattr(large, "convolve", lambda *args: -TORCH.convolve(*args))
+    verdicts = Verdicts(tmp_path / "v.json")
+    chooser = auto.Auto(lambda: candidates, verdicts, tuning())
+    x, weight = torch.randn(1, 8, 8, 4, device=DEVICE), torch.randn(4, 4, 3, 3, device=DEVICE)
+    chooser.convolve(x, weight, None, Window(), False)
+    ((winner, why),) = verdicts.known.values()
+    assert winner == f"{backend}-small" and f"{backend}-large disagreed" in why
+    shape = candidates[winner]._shape(x, weight, Window())
+    assert isinstance(shape, products.Shape) and not shape.takes_large_tiles(10**6)
+
+
+def test_the_real_kernels_pass_their_trials(candidates, tmp_path, monkeypatch):
     if not GPU:
-        monkeypatch.setattr(auto, "_seconds", lambda *_: 1)
-    image, verdicts = torch.rand(1, 3, 24, 32, device=DEVICE), auto.Verdicts(tmp_path / "v.json")
-    kernels = backends.primitives(backend, image, True)
+        monkeypatch.setattr(trial, "device_seconds", lambda *_: 1)
+    image, verdicts = torch.rand(1, 3, 24, 32, device=DEVICE), Verdicts(tmp_path / "v.json")
     model = small_model(width=2).to(DEVICE).train()
-    with backends.standing_in(auto.Auto(lambda: {backend: kernels}, verdicts, True)):
+    with backends.standing_in(auto.Auto(lambda: candidates, verdicts, tuning())):
         model(image, image[:, :1].round()).square().sum().backward()
-    assert len(verdicts.known) > 20
+    assert len(verdicts.known) > (20 if "triton" in candidates else 10)
     assert not [kind for kind, (_, why) in verdicts.known.items() if not why.endswith(" us")]
+
+
+def test_a_t4_gets_every_kernel_that_suits_it(backend, monkeypatch):
+    monkeypatch.setattr(backends, "capability", lambda _: 75)
+    found = backends.candidates(DEVICE)
+
+    def serving(name, *args):
+        return {key for key, candidate in found.items() if candidate.has_kernel(name, args)}
+
+    x, weight = torch.randn(1, 8, 8, 4), torch.randn(4, 4, 3, 3)
+    assert serving("spectrum", x.half()) == {"triton"}
+    assert not serving("convolve", x, weight, None, Window())
+    products = serving("convolve", x.half(), weight, None, Window())
+    assert products == {key for key in found if key.startswith("cuda")}
+    assert products or backend == "triton"
 
 
 def test_asking_for_what_cannot_run_is_an_error(monkeypatch):
@@ -119,7 +214,7 @@ def test_asking_for_what_cannot_run_is_an_error(monkeypatch):
 
 @pytest.mark.parametrize(
     ("capability", "compiler", "cause"),
-    [((7, 5), "/bin/cc", "sm_75"), ((8, 6), None, "C compiler")],
+    [((7, 0), "/bin/cc", "sm_70"), ((7, 5), None, "C compiler")],
 )
 def test_obstacles_are_named(monkeypatch, capability, compiler, cause):
     knobs = SimpleNamespace(runtime=SimpleNamespace(interpret=False))

@@ -1,13 +1,17 @@
 """What only a card can show: CUDA graphs, and no wait for the device."""
 
+import time
+
 import pytest
 import torch
 
 import uffc_fast as uf
 from support import DEVICE, GPU, TOY, assert_all_close, error, small_model
 from uffc_fast.data.batches import Batch
+from uffc_fast.graphs import Graphed
 from uffc_fast.inference.runner import Runner
-from uffc_fast.training import networks, resolve
+from uffc_fast.ops import trial
+from uffc_fast.training import allocator, networks, resolve
 from uffc_fast.training.inpainting import Inpainting
 from uffc_fast.training.stepper import Stepper
 
@@ -40,6 +44,50 @@ def test_a_whole_run(photos, tmp_path, precision, caplog):
     uf.train(photos, tmp_path / "run", "tiny", **settings)
     model = uf.train(photos, tmp_path / "run", resume=True, steps=30)
     assert model.config.precision == precision and "without CUDA graphs" not in caplog.text
+
+
+def test_a_spoilt_capture_leaves_the_card_usable(caplog):
+    def waits(x, _):
+        return x * torch.ones(1 << 26, device=DEVICE).sum().item()
+
+    graphed, x, stream = (
+        Graphed(waits, 0),
+        torch.ones(1, device=DEVICE),
+        torch.cuda.current_stream(),
+    )
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    assert graphed(x) == 1 << 26 and "without CUDA graphs" in caplog.text
+    assert torch.cuda.current_stream() == stream and torch.rand(1, device=DEVICE) < 1
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < before + (1 << 27)
+    assert Graphed(lambda x, _: x + 1, 0)(x) == 2 and caplog.text.count("without CUDA") == 1
+
+
+def test_the_cap_and_the_segments_last_as_long_as_the_run():
+    def expandable(mib):
+        address = torch.empty(mib << 20, dtype=torch.uint8, device=DEVICE).data_ptr()
+        segments = torch.cuda.memory_snapshot()
+        return next(
+            s["is_expandable"] for s in segments if 0 <= address - s["address"] < s["total_size"]
+        )
+
+    for _ in range(2):
+        with allocator.limited(DEVICE, 1) as budget:
+            assert budget == (allocator.GIB, allocator.MARGIN) and expandable(100)
+            with pytest.raises(torch.OutOfMemoryError):
+                expandable(500)
+        assert not expandable(500)
+
+
+def test_trials_time_the_card_and_not_python():
+    x = torch.ones(8, device=DEVICE)
+
+    def slow_to_launch():
+        time.sleep(0.002)
+        return x + 1
+
+    assert trial.device_seconds(slow_to_launch, DEVICE) < 0.001
 
 
 def test_inference_replays_a_graph(caplog):

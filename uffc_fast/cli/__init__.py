@@ -3,6 +3,7 @@
 The library is imported inside the commands, so that `--help` does not wait for torch.
 """
 
+import logging
 import os
 import sys
 
@@ -35,6 +36,9 @@ for command in (
 def main(args: list[str] | None = None) -> None:
     # Huge pages for PyTorch's large CPU tensors, which otherwise fault in 4 KiB at a time.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    logging.getLogger("uffc_fast").setLevel(logging.INFO)
+    if logging.lastResort is not None:  # it follows sys.stderr, which a progress bar redirects
+        logging.lastResort.setLevel(logging.INFO)
     try:
         app(args, prog_name="uffc")
     except Interrupted as stop:
@@ -43,8 +47,8 @@ def main(args: list[str] | None = None) -> None:
     except (UffcError, OSError) as error:
         sys.exit(f"Error: {error}")
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not any(
-            s in str(error) for s in ("out of memory", "allocate memory")
-        ):
+        from uffc_fast.hardware import is_out_of_memory
+
+        if not is_out_of_memory(error):
             raise
         sys.exit("Error: out of memory; use a smaller size or batch, or leave out --full")

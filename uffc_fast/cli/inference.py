@@ -42,11 +42,12 @@ def inpaint(
 ) -> None:
     """Fill the masked part of a photo, or of each photo in a folder."""
     from uffc_fast import load, use_backend
-    from uffc_fast.hardware import pick_device
+    from uffc_fast.hardware import announce, pick_device
     from uffc_fast.inference import files
     from uffc_fast.inference.inpainter import Inpainter
 
     jobs = files.plan(photo, mask, out, kind)
+    announce(pick_device(device))
     with use_backend(backend or "auto"):
         inpainter = Inpainter(
             None if model is None else load(model, mae).to(pick_device(device)),

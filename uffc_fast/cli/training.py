@@ -111,7 +111,7 @@ def plan(
 ) -> None:
     """Predict the memory of a training step, with no GPU and no downloads."""
     from uffc_fast.training import planning, resolve
-    from uffc_fast.training.memory import GIB
+    from uffc_fast.training.allocator import GIB
 
     flags = _overrides(set_, size=size, batch=batch, memory=memory, precision=precision)
     settings = resolve.from_scratch(resolve.requested(preset, config, flags))

@@ -39,6 +39,10 @@ class Batch(NamedTuple):
         image = image.contiguous()
         return Batch(image / 255 if image.dtype == torch.uint8 else image, mask.float(), valid)
 
+    def pinned(self) -> "Batch":
+        """In memory that a card copies from without making the host wait."""
+        return Batch._make(t if t is None else t.pin_memory() for t in self)
+
     def part(self, rows: slice) -> "Batch":
         return Batch._make(t if t is None else t[rows] for t in self)
 
@@ -97,6 +101,6 @@ class PhotoBatches:
         faults: dict[str, str] = {}
         try:
             samples = [self._sample(first + i, size, faults) for i in range(self.batch)]
-        except InputError as error:  # raised in a worker, it would come back inside a traceback
+        except InputError as error:  # returned, so that the files' faults go with it
             return error, faults
         return Batch.of(*zip(*samples, strict=True)), faults

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from uffc_fast.data.pillow import SUFFIXES
 from uffc_fast.errors import InputError
@@ -61,21 +60,21 @@ def hold_out(names: list[str], count: int) -> tuple[list[str], list[str]]:
 
 
 class Files:
-    """A list of paths in two tensors, which loader processes share instead of copying."""
+    """A list of paths in one buffer: millions of strings would take several times the memory."""
 
     def __init__(self, root: Path, names: Sequence[str]) -> None:
-        text = bytearray(os.fsencode("\0" + "\0".join(names) + "\0"))
+        text = os.fsencode("\0" + "\0".join(names) + "\0")
         self.root = root
         self.fingerprint = zlib.crc32(text)
-        self._text = torch.frombuffer(text, dtype=torch.uint8)
-        self._ends = torch.from_numpy(np.flatnonzero(self._text.numpy() == 0))
+        self._text = text
+        self._ends = np.flatnonzero(np.frombuffer(text, np.uint8) == 0)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def __getitem__(self, index: int) -> Path:
-        start, end = self._ends.numpy()[index : index + 2]
-        return self.root / os.fsdecode(self._text.numpy()[start + 1 : end].tobytes())
+        start, end = self._ends[index : index + 2]
+        return self.root / os.fsdecode(self._text[start + 1 : end])
 
 
 def shuffled(position: int, count: int, seed: int) -> int:

@@ -22,7 +22,7 @@ from uffc_fast.errors import InputError
 from uffc_fast.evaluation import cases
 from uffc_fast.evaluation.networks import VGG
 from uffc_fast.evaluation.scorer import METRICS, Scorer
-from uffc_fast.hardware import pick_device
+from uffc_fast.hardware import announce, pick_device
 from uffc_fast.inference.inpainter import Inpainter
 from uffc_fast.models.config import MAX_SIDE, MIN_SIDE
 from uffc_fast.models.generator import Generator
@@ -152,6 +152,7 @@ def evaluate(
     if missing := [name for name, found in paired.items() if found == []]:
         raise InputError(f"{masks} has no mask for {missing[0]} ({len(missing)} photos lack one)")
     names = hold_out(list(paired), limit)[1] if limit else list(paired)
+    announce(where)
     methods = {name: _method(m, where, precision) for name, m in models.items()}
     scorer, skipped = Scorer(scores, lpips, inception, where), 0
     rows: list[list[np.ndarray]] = []

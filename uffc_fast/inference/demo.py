@@ -7,12 +7,14 @@ import skimage.data
 
 from uffc_fast.data import writing
 from uffc_fast.data.sheets import with_hole, write_sheet
+from uffc_fast.hardware import announce, pick_device
 from uffc_fast.inference.api import inpaint
 
 
 def demo(out: Path, steps: int | None = None) -> float:
     """Write a before and after sheet, and return the PSNR inside the hole."""
     writing.format_for(out)
+    announce(pick_device())
     grey = skimage.data.brick().reshape(256, 2, 256, 2).mean((1, 3)).round().astype(np.uint8)  # CC0
     photo, hole = np.stack([grey] * 3, axis=2), np.zeros(grey.shape, bool)
     hole[108:148, 88:168] = True

@@ -167,7 +167,7 @@ def fit(
     held_out = _hold_out(rng, regions, (height, width))
     built = networks.build(config) if start is None else Networks(copy.deepcopy(start))
     learner = Inpainting(config, device, built)
-    stepper = Stepper(learner)
+    stepper = Stepper(learner, graphs=device.type == "cuda")
     best, stale = float("inf"), 0
     with torch.enable_grad(), progress("learning from the photo", config.steps) as bar:
         for step in range(config.steps):

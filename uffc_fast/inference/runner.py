@@ -14,8 +14,8 @@ from uffc_fast.inference.packing import packed
 from uffc_fast.models.config import MIN_SIDE, STRIDE
 from uffc_fast.models.generator import Generator
 
-# Pictures of one size before its graph is captured; by then `auto` has chosen its kernels.
-_GRAPH_PATIENCE = 32
+# Pictures of one size before its graph is captured, which costs about as much as three more.
+_GRAPH_PATIENCE = 4
 
 
 def choose_precision(model: Generator, device: torch.device, asked: str | None) -> str:

@@ -1,177 +1,148 @@
-"""The `auto` back end: each primitive goes to whichever implementation won on this card.
+"""The `auto` back end: each primitive goes to whichever implementation won its trial on this card.
 
-A trial runs the call's own arguments through `torch` and through every kernel back end. A kernel
-wins if it agrees and is faster. Verdicts are kept on disk for each kind of call.
+Kernels cost time before they save any, so a process earns them by the work that it has done.
 """
 
-import contextlib
+import enum
 import functools
-import hashlib
-import importlib.metadata
-import json
-import os
+import logging
 import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from uffc_fast.files import atomic_write
-from uffc_fast.ops.primitives import Primitives, Window, allows_tf32
+from uffc_fast.hardware import is_capturing, is_out_of_memory
+from uffc_fast.ops.primitives import Window, allows_tf32
 from uffc_fast.ops.torch_primitives import TORCH
+from uffc_fast.ops.trial import Outcome, trial
+from uffc_fast.ops.verdicts import Verdicts
 
-# Calls that inference makes on `torch` before it pays for importing Triton and for trials: five
-# pictures with big-lama, thirty with `tiny`.
-PATIENCE = 2000
-# A kernel must be this much faster, so that timing noise does not pick the slower one.
-_MARGIN = 0.97
-# Relative RMS distance allowed between two correct results: a few roundings of each type.
-_TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-4}
+_log = logging.getLogger("uffc_fast")
+
+# Seconds of work before kernels are loaded, which takes about two, and before new ones are compiled
+# and tried, which takes about forty.
+LOAD_AFTER, TRY_AFTER = 10.0, 120.0
+_LONGEST_GAP = 1.0  # between two calls; the rest of a longer one is idleness
 
 
-class Verdicts:
-    """A JSON file that maps each kind of call to its winner and the reason."""
+class Stage(enum.IntEnum):
+    """What `auto` may do."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.known = self._read()
+    LIBRARY = 0  # use `torch` alone
+    KNOWN = 1  # also use the kernels that won in earlier processes
+    TRIALS = 2  # also compile and try the others
 
-    @classmethod
-    def of(cls, device: torch.device) -> "Verdicts":
-        """The verdicts for this card, these library versions and this very kernel code."""
-        package = Path(__file__).parents[1]
-        versions = [d.version for d in importlib.metadata.distributions(name="triton")]
-        digest = hashlib.sha256(
-            repr((torch.cuda.get_device_name(device), torch.__version__, versions)).encode()
-        )
-        for pattern in ("kernels/*.py", "ops/*.py", "_cuda*"):
-            for source in sorted(package.glob(pattern)):
-                digest.update(source.read_bytes())
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        return cls(cache / "uffc-fast" / f"verdicts-{digest.hexdigest()[:16]}.json")
 
-    def _read(self) -> dict[str, list[str]]:
-        try:
-            return dict(json.loads(self.path.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            return {}
+class Workload:
+    """How long this process has been busy with the networks."""
 
-    def record(self, kind: str, winner: str, reason: str) -> None:
-        self.known = {**self._read(), **self.known, kind: [winner, reason]}
-        with contextlib.suppress(OSError), atomic_write(self.path) as temporary:
-            temporary.write_text(json.dumps(self.known, indent=1))
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.tuning = False  # trials are wanted at once
+        self._last: float | None = None
+
+    def tick(self) -> Stage:
+        """Note that work goes on, and return the stage that has been earned."""
+        now = time.monotonic()
+        if self._last is not None:
+            self.seconds += min(now - self._last, _LONGEST_GAP)
+        self._last = now
+        if self.tuning or self.seconds >= TRY_AFTER:
+            return Stage.TRIALS
+        return Stage.KNOWN if self.seconds >= LOAD_AFTER else Stage.LIBRARY
+
+
+class Candidate(Protocol):
+    """A set of `Primitives` with one tiling for each call, so that what is tried is what runs."""
+
+    def has_kernel(self, name: str, args: tuple[Any, ...]) -> bool:
+        """Whether it has code of its own for this call."""
 
 
 def _kind(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """What selects a kernel's code, and the size to within a factor of four."""
-    kind: list[Any] = [name, args[0].numel().bit_length() // 2, allows_tf32(args[0])]
-    kind.append(args[0].shape[-1])
-    for arg in args:
+    first = args[0]
+    kind: list[Any] = [name, first.numel().bit_length() // 2, allows_tf32(first), first.shape[-1]]
+    for index, arg in enumerate(args):
         if isinstance(arg, Tensor):
             kind.append(arg.dtype)
         elif isinstance(arg, Window):
-            kind.append((*arg, *args[1 if name == "convolve" else 2].shape))
+            weight = args[index - 2]  # a convolution takes its weight, its map, then its window
+            kind.append((*arg, *weight.shape))
         elif arg is None or isinstance(arg, bool | torch.dtype):
             kind.append(arg)
     return tuple(kind)
 
 
-def _tensors(result: Any) -> list[Tensor]:
-    return [t for t in (result if isinstance(result, tuple) else (result,)) if t is not None]
-
-
-def _agrees(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
-    if not ours.is_floating_point():
-        return torch.equal(ours, theirs)
-    # NaN marks a clipped element, and rounding may move a few across the bound.
-    strays = int(torch.count_nonzero(ours.isnan() != theirs.isnan()))
-    if strays > int(torch.count_nonzero(theirs.isnan())) // 20:
-        return False
-    error = torch.linalg.vector_norm((ours - theirs).nan_to_num_(0), dtype=torch.float32)
-    size = torch.linalg.vector_norm(theirs.nan_to_num(0), dtype=torch.float32)
-    return bool(error <= tolerance * size)
-
-
-def _telling(result: Tensor) -> bool:
-    """Whether agreement with this result would prove anything."""
-    return bool(result.isfinite().all() and result.any())
-
-
-def _seconds(call: Callable[[], Any], device: torch.device) -> float:
-    def once() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        start = time.perf_counter()
-        for _ in range(4):
-            call()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return (time.perf_counter() - start) / 4
-
-    return min(once() for _ in range(3))
-
-
 class Auto:
-    """Stands in for `Primitives`."""
+    """Stands in for `Primitives`. `candidates` is not called until kernels have been earned."""
 
     def __init__(
-        self, candidates: Callable[[], dict[str, Primitives]], verdicts: Verdicts, training: bool
+        self,
+        candidates: Callable[[], Mapping[str, Candidate]],
+        verdicts: Verdicts,
+        workload: Workload,
     ) -> None:
         self._candidates = functools.cache(candidates)
         self._verdicts = verdicts
-        self._patience = 0 if training else PATIENCE
-        self._chosen: dict[tuple[Any, ...], Primitives] = {}
+        self._workload = workload
+        self._chosen: dict[tuple[Any, ...], Any] = {}
+        self._said: set[object] = set()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return functools.partial(self._call, name)
 
     def _call(self, name: str, *args: Any) -> Any:
-        kind = _kind(name, args)
-        chosen = self._chosen.get(kind) or self._choose(kind, name, args)
-        return getattr(chosen, name)(*args)
+        kind, stage = _kind(name, args), self._workload.tick()
+        if kind not in self._chosen and stage > Stage.LIBRARY and not is_capturing(args[0].device):
+            self._choose(kind, name, args, stage)
+        return getattr(self._chosen.get(kind, TORCH), name)(*args)
 
-    def _choose(self, kind: tuple[Any, ...], name: str, args: tuple[Any, ...]) -> Primitives:
-        self._patience -= 1
-        capturing = args[0].is_cuda and torch.cuda.is_current_stream_capturing()
-        if capturing or self._patience >= 0:
-            return TORCH
+    def _choose(
+        self, kind: tuple[Any, ...], name: str, args: tuple[Any, ...], stage: Stage
+    ) -> None:
         label = " ".join(map(str, kind)).replace("torch.", "")
-        if self._candidates() and label not in self._verdicts.known:
+        if label not in self._verdicts.known and stage == Stage.TRIALS:
+            kernels = {
+                backend: getattr(candidate, name)
+                for backend, candidate in self._candidates().items()
+                if candidate.has_kernel(name, args)
+            }
+            if not kernels:
+                self._chosen[kind] = TORCH
+                return
             try:
-                verdict = self._trial(name, args)
-            except torch.OutOfMemoryError:
-                return self._chosen.setdefault(kind, TORCH)
-            if verdict is None:
-                return TORCH
-            self._verdicts.record(label, *verdict)
-        winner = self._verdicts.known.get(label, ["torch"])[0]
-        return self._chosen.setdefault(kind, self._candidates().get(winner, TORCH))
+                outcome = trial(getattr(TORCH, name), kernels, args)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._chosen[kind] = TORCH
+                return
+            if outcome is not None:
+                self._report(name, label, outcome)
+                self._verdicts.record(label, outcome.winner, outcome.describe())
+        if label in self._verdicts.known:
+            winner = self._verdicts.known[label][0]
+            self._chosen[kind] = (
+                TORCH if winner == "torch" else self._candidates().get(winner, TORCH)
+            )
 
-    def _trial(self, name: str, args: tuple[Any, ...]) -> tuple[str, str] | None:
-        baseline = functools.partial(getattr(TORCH, name), *args)
-        expected, device = _tensors(baseline()), args[0].device
-        if not _telling(expected[0]):
-            return None
-        types = [t.dtype for t in (*args, *expected) if isinstance(t, Tensor)]
-        types += [torch.float16] if allows_tf32(args[0]) else []  # the same ten bits
-        tolerance = max(_TOLERANCE.get(dtype, 0) for dtype in types)
-        seconds = {"torch": _seconds(baseline, device)}
-        winner, notes = "torch", []
-        for backend, candidate in self._candidates().items():
-            call = functools.partial(getattr(candidate, name), *args)
-            try:
-                pairs = zip(_tensors(call()), expected, strict=True)
-                if not all(_agrees(ours, theirs, tolerance) for ours, theirs in pairs):
-                    notes.append(f"{backend} disagreed")
-                    continue
-                seconds[backend] = _seconds(call, device)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # whatever stops a kernel, `torch` serves
-                notes.append(f"{backend} failed: {str(error).strip()[-200:]}")
+    def _report(self, name: str, label: str, outcome: Outcome) -> None:
+        for backend, fault in outcome.faults.items():
+            topic = (backend, name) if fault == "disagreed" else backend
+            if topic in self._said:
                 continue
-            if seconds[backend] < _MARGIN * seconds[winner]:
-                winner = backend
-        return winner, "; ".join([f"{k} {v * 1e6:.0f} us" for k, v in seconds.items()] + notes)
+            self._said.add(topic)
+            if fault == "disagreed":
+                _log.error(
+                    "WRONG RESULT from the %s kernel for `%s`. It will not be used, and your "
+                    "results are not affected. Please report this, with what `uffc doctor` says.",
+                    backend,
+                    label,
+                )
+            else:
+                _log.warning(
+                    "Going on without the %s kernel for `%s`, which %s", backend, name, fault
+                )

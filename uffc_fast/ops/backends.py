@@ -16,16 +16,19 @@ from torch import Tensor
 
 from uffc_fast.errors import BackendError
 from uffc_fast.hardware import pick_device
-from uffc_fast.ops.auto import Auto, Verdicts
+from uffc_fast.ops.auto import Auto, Candidate, Stage, Workload
 from uffc_fast.ops.primitives import Primitives
 from uffc_fast.ops.torch_primitives import TORCH
+from uffc_fast.ops.verdicts import Verdicts
 
 BACKENDS = ("auto", "reference", "torch", "triton", "cuda")
 KERNEL_BACKENDS = ("triton", "cuda")
+_OLDEST_CARD = 75  # T4 and RTX 20
 
 # Process-wide, since autograd recomputes blocks on threads of its own.
 _current = "auto"
 _library: Primitives = TORCH
+_workload = Workload()
 
 
 @contextlib.contextmanager
@@ -55,8 +58,34 @@ def standing_in(substitute: Primitives) -> Iterator[None]:
         _library = TORCH
 
 
+@contextlib.contextmanager
+def tuning() -> Iterator[None]:
+    """Inside, `auto` compiles and tries its kernels at once, however short the job."""
+    previous, _workload.tuning = _workload.tuning, True
+    try:
+        yield
+    finally:
+        _workload.tuning = previous
+
+
 def current() -> str:
     return _current
+
+
+def selection() -> tuple[str, Stage]:
+    """What decides which kernels run. A graph that was captured under another is out of date.
+
+    Asking counts as work towards `auto`'s next stage, since a replayed graph calls no primitive.
+    """
+    return _current, _workload.tick() if _current == "auto" else Stage.LIBRARY
+
+
+def capability(device: torch.device) -> int:
+    """A card's architecture, such as 86. The interpreter and the host build stand for that one."""
+    if device.type != "cuda":
+        return 86
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 def extension() -> ModuleType:
@@ -72,9 +101,10 @@ def _triton_obstacle(device: torch.device) -> str | None:
         return None
     if device.type != "cuda" or torch.version.hip:
         return "it needs an NVIDIA GPU, or TRITON_INTERPRET=1"
-    major, minor = torch.cuda.get_device_capability(device)
-    if major < 8:
-        return f"this card is sm_{major}{minor}, and the kernels need sm_80 or later"
+    if capability(device) < _OLDEST_CARD:
+        return (
+            f"this card is sm_{capability(device)}, and the kernels need sm_{_OLDEST_CARD} or later"
+        )
     if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
         return "Triton needs a C compiler, and none is on the PATH"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
@@ -101,23 +131,30 @@ def _load(name: str, device: torch.device) -> Primitives:
         raise BackendError(f"the {name} back end cannot run on {device}: {reason}")
     from uffc_fast.ops.kernel_primitives import KernelPrimitives
 
-    return KernelPrimitives(extension() if name == "cuda" else None)
+    return KernelPrimitives(extension() if name == "cuda" else None, capability(device))
+
+
+def candidates(device: torch.device) -> dict[str, Candidate]:
+    """What `auto` chooses among on a device, besides `torch`."""
+    if obstacle("triton", device):
+        return {}
+    from uffc_fast.ops.kernel_primitives import variants
+
+    return dict(variants(None if obstacle("cuda", device) else extension(), capability(device)))
 
 
 @functools.cache
-def _auto(device: torch.device, training: bool) -> Primitives:
-    def candidates() -> dict[str, Primitives]:
-        return {n: _load(n, device) for n in KERNEL_BACKENDS if obstacle(n, device) is None}
-
-    return cast(Primitives, Auto(candidates, Verdicts.of(device), training))
+def _auto(device: torch.device) -> Primitives:
+    auto = Auto(functools.partial(candidates, device), Verdicts.of(device), _workload)
+    return cast(Primitives, auto)
 
 
-def primitives(name: str, x: Tensor, training: bool) -> Primitives:
+def primitives(name: str, x: Tensor, training: bool = True) -> Primitives:
     """The primitives that back end `name` uses for tensors like `x`."""
     if name in KERNEL_BACKENDS:
         if x.dtype == torch.float64:
             raise BackendError(f"the {name} back end has no float64; use torch or reference")
         return _load(name, x.device)
     if name == "auto" and x.is_cuda and x.dtype != torch.float64:
-        return _auto(x.device, training)
+        return _auto(x.device)
     return _library

@@ -27,23 +27,54 @@ def _on_its_device(method: Method) -> Method:
     return cast(Method, guarded)
 
 
-def _shape(x: Tensor, weight: Tensor, window: Window) -> products.Shape | None:
-    """None for the stem, the head and the resampling convolutions, which stay with cuDNN."""
-    if window.stride != 1 or window.transposed or weight.shape[-1] > 3:
-        return None
-    batch, height, width, _ = x.shape
-    processors = (
-        torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 8
-    )
-    tf32 = x.dtype == torch.float32 and allows_tf32(x)
-    return products.Shape(
-        batch, height, width, window.roll(height), window.padding(weight), tf32, processors
-    )
-
-
 class KernelPrimitives:
-    def __init__(self, extension: ModuleType | None) -> None:
+    """`extension` serves the products, or else Triton does. `capability` is the card's.
+
+    With a `tiling`, one of `products.TILINGS`, every product takes it; without, its size decides.
+    """
+
+    def __init__(
+        self, extension: ModuleType | None, capability: int, tiling: str | None = None
+    ) -> None:
         self._products: Any = products if extension is None else ExtensionProducts(extension)
+        self._tiling = tiling
+        self._product_types: tuple[torch.dtype, ...] = (
+            torch.bfloat16,
+            torch.float16,
+            torch.float32,
+        )
+        if capability < 80:  # its tensor cores take only float16, and Triton does not use them
+            self._product_types = () if extension is None else (torch.float16,)
+
+    def has_kernel(self, name: str, args: tuple[Any, ...]) -> bool:
+        """Whether this variant is one to try for the call. Only products differ between tilings."""
+        if name == "convolve":
+            x, weight, _, window, *_ = args
+        elif name == "convolve_backward":
+            _, x, weight, _, window, *_ = args
+        else:
+            return self._tiling is None
+        return self._tiling is not None and self._shape(x, weight, window) is not None
+
+    def _shape(self, x: Tensor, weight: Tensor, window: Window) -> products.Shape | None:
+        """None for what stays with cuDNN, such as the stem, the head and the resampling."""
+        same_size = window.stride == 1 and not window.transposed
+        if not same_size or weight.shape[-1] > 3 or x.dtype not in self._product_types:
+            return None
+        batch, height, width, _ = x.shape
+        processors = (
+            torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 8
+        )
+        return products.Shape(
+            batch,
+            height,
+            width,
+            roll=window.roll(height),
+            pad=window.padding(weight),
+            tf32=x.dtype == torch.float32 and allows_tf32(x),
+            processors=processors,
+            tiling=self._tiling,
+        )
 
     @_on_its_device
     def spectrum(self, x: Tensor, dtype: torch.dtype, scale: float, inner: float) -> Tensor:
@@ -92,7 +123,7 @@ class KernelPrimitives:
     def convolve(
         self, x: Tensor, weight: Tensor, position: Tensor | None, window: Window, relu: bool
     ) -> Tensor:
-        if (shape := _shape(x, weight, window)) is None:
+        if (shape := self._shape(x, weight, window)) is None:
             return TORCH.convolve(x, weight, position, window, relu)
         weight = nhwc(weight).flatten(1, 2)
         packed = operands.pack(weight, x.shape[3], x.dtype, adjoint=False)
@@ -109,9 +140,12 @@ class KernelPrimitives:
         window: Window,
         gated: bool,
         input_grad: bool,
-    ) -> tuple[Tensor | None, Tensor, Tensor | None]:
-        if (shape := _shape(x, weight, window)) is None:
-            return TORCH.convolve_backward(grad, x, weight, position, window, gated, input_grad)
+        weight_grad: bool = True,
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        if (shape := self._shape(x, weight, window)) is None:
+            return TORCH.convolve_backward(
+                grad, x, weight, position, window, gated, input_grad, weight_grad
+            )
         kernel, weight = weight.shape[2:], nhwc(weight).flatten(1, 2)
         position = None if position is None else position.contiguous()
         extended, *sums = operands.extend(grad, weight, position, shape)
@@ -123,6 +157,8 @@ class KernelPrimitives:
             )
             grad_x = self._products.gather_product(extended, packed, shape, gate=gate, adjoint=True)
         del extended
+        if not weight_grad:
+            return grad_x, None, None
         partials = self._products.weight_product(grad, x, shape)
         grad_weight, grad_position = operands.finish(
             partials, sums[0], sums[1], weight, position, shape
@@ -153,3 +189,13 @@ class KernelPrimitives:
     @_on_its_device
     def gate(self, grad: Tensor, signs: Tensor) -> Tensor:
         return bits.gate(grad, signs)
+
+
+def variants(extension: ModuleType | None, capability: int) -> dict[str, KernelPrimitives]:
+    """`auto`'s candidates: the Triton kernels, and both kinds of product in each tiling."""
+    found = {"triton": KernelPrimitives(None, capability)}
+    for tiling in products.TILINGS:
+        found[f"triton-{tiling}"] = KernelPrimitives(None, capability, tiling)
+        if extension is not None:
+            found[f"cuda-{tiling}"] = KernelPrimitives(extension, capability, tiling)
+    return found

@@ -44,8 +44,9 @@ class _Convolve(torch.autograd.Function):
         weight, x, *norm = ctx.saved_tensors
         if norm:
             x = ctx.primitives.norm_relu(x, Norm._make((*norm, ctx.eps)), None)
+        input_grad, weight_grad, *_ = ctx.needs_input_grad
         grad_x, grad_weight, _ = ctx.primitives.convolve_backward(
-            grad.contiguous(), x, weight, None, ctx.window, False, ctx.needs_input_grad[0]
+            grad.contiguous(), x, weight, None, ctx.window, False, input_grad, weight_grad
         )
         return grad_x, grad_weight, None, None
 

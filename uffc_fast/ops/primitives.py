@@ -116,8 +116,12 @@ class Primitives(Protocol):
         window: Window,
         gated: bool,
         input_grad: bool,
-    ) -> tuple[Tensor | None, Tensor, Tensor | None]:
-        """Gradients of `x`, `weight` and `position`. `gated` says that `x` came from a ReLU."""
+        weight_grad: bool = True,
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """Gradients of `x`, `weight` and `position`. `gated` says that `x` came from a ReLU.
+
+        The first is None without `input_grad`, and the others without `weight_grad`.
+        """
 
     def batch_norm_relu(
         self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None

@@ -15,6 +15,7 @@ from uffc_fast.models.config import MAE
 from uffc_fast.models.mae import GRID, PATCH, SIDE, Mae, denormalise, normalise, patches, unpatch
 from uffc_fast.settings import updated
 from uffc_fast.training import checkpoint, distributed, resolve
+from uffc_fast.training.allocator import Budget
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.learner import Learner
 from uffc_fast.training.run import Place, launch
@@ -101,7 +102,7 @@ def train_mae(
     if settings.size != SIDE or settings.min_size:
         raise InputError(f"the MAE always works at {SIDE} px")
 
-    def make(device: torch.device) -> tuple[Autoencoding, Stepper]:
+    def make(device: torch.device, _: Budget) -> tuple[Autoencoding, Stepper]:
         learner = Autoencoding(settings, device, load_mae(init))
         return learner, Stepper(learner)
 

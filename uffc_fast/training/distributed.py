@@ -5,8 +5,9 @@ its own.
 """
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -37,7 +38,8 @@ def joined(device_name: str) -> Iterator[torch.device]:
             device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
         torch.cuda.set_device(device)
     if several:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        nccl = device.type == "cuda" and dist.is_nccl_available()  # which Windows lacks
+        dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
     try:
         yield device
     finally:
@@ -53,6 +55,35 @@ def average(tensors: Sequence[Tensor]) -> None:
     dist.all_reduce(flat.div_(ranks()))
     for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
         tensor.copy_(part.view(tensor.shape))
+
+
+class Bucket:
+    """One buffer for the gradients of some parameters, at an address that a CUDA graph can keep."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._parameters = list(parameters)
+        lengths = [-(-p.numel() // 4) * 4 for p in self._parameters]  # fused Adam reads 16 bytes
+        self.flat = self._parameters[0].new_zeros(sum(lengths))
+        parts = zip(self.flat.split(lengths), self._parameters, strict=True)
+        self._views = [part.as_strided(p.shape, p.stride()) for part, p in parts]
+
+    @torch.no_grad()
+    def collect(self) -> list[bool]:
+        """Move the gradients in, and return which parameters had one."""
+        present = [p.grad is not None for p in self._parameters]
+        if grads := [p.grad for p in self._parameters if p.grad is not None]:
+            torch._foreach_copy_(list(itertools.compress(self._views, present)), grads)
+        for parameter in self._parameters:
+            parameter.grad = None
+        return present
+
+    @torch.no_grad()
+    def hand_back(self, present: list[bool]) -> None:
+        """Give those parameters their gradients' mean over all processes."""
+        if any(present):
+            dist.all_reduce(self.flat.div_(ranks()))
+        for parameter, view, has_one in zip(self._parameters, self._views, present, strict=True):
+            parameter.grad = view if has_one else None
 
 
 def largest(number: float) -> float:

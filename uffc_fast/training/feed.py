@@ -1,15 +1,15 @@
 """The photos of a run: the training batches in order, and the fixed validation set."""
 
+import collections
 import functools
+import itertools
 import logging
 import os
-import signal
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from uffc_fast.data.batches import Batch, PhotoBatches, dynamic_size
 from uffc_fast.data.crops import Augmentation
@@ -22,15 +22,6 @@ from uffc_fast.training.config import TrainConfig
 _log = logging.getLogger("uffc_fast")
 
 _VALIDATION_SEED = 2**32 + 1  # no run's own
-
-
-def _leave_signals_to_the_trainer(_: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-
-def _as_it_is(item: Any) -> Any:
-    return item
 
 
 class Feed:
@@ -71,38 +62,48 @@ class Feed:
         return batch
 
     def training(self, start: int, device: torch.device) -> Generator[Batch, None, None]:
-        workers = self.config.workers
+        """The batches from step `start` on.
+
+        Threads read ahead, since the decoders release the interpreter's lock. Processes would need
+        shared memory, which containers ration, and a guarded main module where they are spawned.
+        """
+        workers, steps = self.config.workers, range(start, self.config.steps)
         if workers is None:  # on the CPU they would only take cores from the model
             sharing = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
             workers = 0 if device.type == "cpu" else min(8, ((os.cpu_count() or 1) - 1) // sharing)
-        loader: DataLoader[Any] = DataLoader(
-            self.batches,  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=range(start, self.config.steps),
-            num_workers=workers,
-            collate_fn=_as_it_is,
-            pin_memory=device.type == "cuda",
-            worker_init_fn=_leave_signals_to_the_trainer,
-            generator=torch.Generator(),
-        )
-        for item in loader:
-            yield self._unpack(item)
+        if not workers:
+            yield from (self._unpack(self.batches[step]) for step in steps)
+            return
+        pool = ThreadPoolExecutor(workers, "loader")
+        try:
+            coming = (pool.submit(self.batches.__getitem__, step) for step in steps)
+            queue = collections.deque(itertools.islice(coming, workers))
+            while queue:
+                queue.extend(itertools.islice(coming, 1))
+                batch = self._unpack(queue.popleft().result())
+                yield batch.pinned() if device.type == "cuda" else batch
+        finally:
+            pool.shutdown(cancel_futures=True)
 
-    def validation(self) -> list[Batch]:
-        """One image a batch, cropped as in training but always alike, and not recoloured."""
+    def validation(self) -> Callable[[], Iterator[Batch]]:
+        """A function that reads the validation set anew, so that it takes no memory in between.
+
+        It has one image a batch, cropped as in training but always alike, and not recoloured.
+        """
         plain = Augmentation(self.config.augment.scale, flip=False, colour=0)
+        count = max(len(self._held), min(8, self.config.val_images))
 
-        def crops(files: Files, count: int) -> list[Batch]:
+        def crops(files: Files) -> Iterator[Batch]:
             source = PhotoBatches(
                 files, self.batches.masks, plain, lambda _: self.config.size, 1, _VALIDATION_SEED
             )
-            return [self._unpack(source[i]) for i in range(count)]
+            return (self._unpack(source[i]) for i in range(count))
 
-        count = max(len(self._held), min(8, self.config.val_images))
         try:
-            return crops(self._held, count)
+            next(crops(self._held))
         except InputError as error:
             if self.config.val:
                 raise
             _log.warning("Validating on training photos: of those held out, %s", error)
-            return crops(self.photos, count)
+            return functools.partial(crops, self.photos)
+        return functools.partial(crops, self._held)

@@ -17,7 +17,7 @@ from torch.profiler import record_function
 
 from uffc_fast.data.batches import Batch
 from uffc_fast.errors import TrainingError
-from uffc_fast.hardware import autocast, fastest_precision
+from uffc_fast.hardware import autocast, fastest_precision, is_capturing
 from uffc_fast.training import distributed
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.weights.tensors import State
@@ -44,6 +44,14 @@ class Savings(NamedTuple):
         return text
 
 
+class Pending(NamedTuple):
+    """A step whose gradients are known, and whose weights have not moved."""
+
+    terms: dict[str, Tensor]
+    statistics: Tensor  # BatchNorm's, as they were before
+    collected: dict[str, list[bool]]  # what each `distributed.Bucket` holds
+
+
 def rate_factor(config: TrainConfig, step: int) -> float:
     """Linear warm-up and cosine decay. It does not depend on where the run will stop."""
     warm = min(1.0, (step + 1) / (config.warmup + 1))
@@ -53,7 +61,7 @@ def rate_factor(config: TrainConfig, step: int) -> float:
 
 def _adam(network: nn.Module, device: torch.device) -> torch.optim.Adam:
     parameters = list(network.parameters())
-    adam = torch.optim.Adam(parameters, fused=True, capturable=device.type == "cuda")
+    adam = torch.optim.Adam(parameters, fused=True)
     adam.param_groups[0]["lr"] = torch.zeros((), device=device)  # a graph sees a tensor change
     for p in parameters:  # made now, so that a checkpoint loads by copying in place
         moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
@@ -88,6 +96,11 @@ class Learner(abc.ABC, Generic[Model]):
         if critic is not None:
             self.networks["discriminator"] = critic.to(device)
         self.optimisers = {name: _adam(net, device) for name, net in self.networks.items()}
+        self.buckets = {
+            name: distributed.Bucket(network.parameters())
+            for name, network in self.networks.items()
+            if distributed.ranks() > 1
+        }
         self.statistics = _gather_statistics(self.model, device)
         pair: tuple[nn.Module, ...] = (self.average, self.model)
         self._averaged = [list(m.state_dict().values()) for m in pair]
@@ -154,6 +167,10 @@ class Learner(abc.ABC, Generic[Model]):
 
     def update(self, batch: Batch, phase: Hashable) -> dict[str, Tensor]:
         """One step. If anything in it is not finite, no weight or statistic changes."""
+        return self.apply(self.differentiate(batch, phase))
+
+    def differentiate(self, batch: Batch, phase: Hashable) -> Pending:
+        """The first half of `update`. It needs no other process, and a failure changes nothing."""
         statistics = self.statistics.clone()
         for adam in self.optimisers.values():
             adam.zero_grad()
@@ -161,13 +178,22 @@ class Learner(abc.ABC, Generic[Model]):
             terms = self.gradients(batch, phase)
         except BaseException:
             self.statistics.copy_(statistics)
+            for adam in self.optimisers.values():
+                adam.zero_grad()
             raise
+        collected = {name: bucket.collect() for name, bucket in self.buckets.items()}
+        return Pending(terms, statistics, collected)
+
+    def apply(self, pending: Pending) -> dict[str, Tensor]:
+        """The second half: average over the processes, and move the weights."""
+        terms, statistics, collected = pending
         distributed.average([*terms.values(), self.statistics])
+        for name, present in collected.items():
+            self.buckets[name].hand_back(present)
         sound = torch.stack([*terms.values(), self.statistics.sum()]).isfinite().all()
         norms = {}
         for name, network in self.networks.items():
             if grads := [p.grad for p in network.parameters() if p.grad is not None]:
-                distributed.average(grads)
                 norms[name] = nn.utils.get_total_norm(grads) / self.scale
         good = sound & torch.stack(list(norms.values())).isfinite().all()
         for name, norm in norms.items():
@@ -184,7 +210,10 @@ class Learner(abc.ABC, Generic[Model]):
         return terms | {f"{name}_gradient": norm for name, norm in norms.items()}
 
     def descend(self, name: str) -> None:
-        self.optimisers[name].step()
+        adam = self.optimisers[name]
+        # Fused Adam is the same either way, but refuses a capture without this and warns with it.
+        adam.param_groups[0]["capturable"] = is_capturing(self.device)
+        adam.step()
 
     def _count(self, good: Tensor, sound: Tensor) -> None:
         bad = ~good

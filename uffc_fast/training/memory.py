@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,14 +16,9 @@ from uffc_fast.errors import InputError
 from uffc_fast.models.config import MIN_SIDE
 from uffc_fast.ops import backends
 from uffc_fast.ops.tally import Remembered, Tally
+from uffc_fast.training.allocator import GIB, MARGIN, RUNTIME
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.learner import Learner, Savings
-
-GIB = 2**30
-# What no tensor shows. On a GPU: the context and kernels; on the CPU: Python and the libraries.
-RUNTIME = 0.7 * GIB
-# Workspaces of cuDNN, cuFFT or oneDNN, and the allocator's gaps, as a share of the step's tensors.
-WORKSPACE = 0.12
 
 
 @dataclass(frozen=True)
@@ -43,14 +37,18 @@ def _bytes(*things: Any) -> int:
 
 
 class Planner:
-    def __init__(self, config: TrainConfig, make: Callable[[], Learner[Any]]) -> None:
-        """`make` builds the learner on the meta device."""
+    def __init__(
+        self, config: TrainConfig, make: Callable[[], Learner[Any]], margin: float = MARGIN
+    ) -> None:
+        """`make` builds the learner on the meta device. `margin` is the `Budget`'s."""
+        self._margin = margin
         self.config, self._mode = config, FakeTensorMode()
         with torch.device("meta"):
             learner = self._learner = make()
+        exchanged = [bucket.flat for bucket in learner.buckets.values()]
         self._fixed = {
             "weights": (weights := _bytes(*learner.networks.values())),
-            "optimiser and average": _bytes(learner.state()) - weights,
+            "optimiser and average": _bytes(learner.state(), exchanged) - weights,
             "frozen networks": _bytes(*learner.frozen()),
         }
         # Only fake tensors have a device, and so autocast and the real choice of layouts.
@@ -83,7 +81,7 @@ class Planner:
                 network.zero_grad()
         moving = {
             "activations and gradients": tally.peak - start,
-            "workspaces": WORKSPACE * (tally.peak - start),
+            "workspaces": self._margin * (tally.peak - start),
         }
         return Plan(savings, {**self._fixed, **moving, "runtime": RUNTIME})
 
@@ -125,28 +123,6 @@ def ladder(config: TrainConfig) -> list[Savings]:
     lengths = sorted({-(-batch // splits) for splits in range(1, batch + 1)}, reverse=True)
     steps += [Savings(most, 1, -(-batch // length)) for length in lengths]
     return list(dict.fromkeys(steps))
-
-
-def available(config: TrainConfig, device: torch.device) -> float:
-    """Bytes for the whole process. Call it before the networks are on the device."""
-    if config.memory is not None:
-        return config.memory * GIB
-    if device.type == "cuda":  # the context exists by now, and is most of RUNTIME
-        return torch.cuda.mem_get_info(device)[0] + RUNTIME / 2
-    if hasattr(os, "sysconf"):  # all of it, so that a resumed run makes the same choice
-        return (
-            os.sysconf("SC_PHYS_PAGES")
-            * os.sysconf("SC_PAGE_SIZE")
-            / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        )
-    return float("inf")
-
-
-def enforce(budget: float, device: torch.device) -> None:
-    """Make a GPU's allocator stay within the budget."""
-    if device.type == "cuda":
-        share = (budget - RUNTIME) / torch.cuda.mem_get_info(device)[1]
-        torch.cuda.set_per_process_memory_fraction(min(1.0, share), device)
 
 
 def ceiling(config: TrainConfig) -> float:

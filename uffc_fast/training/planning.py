@@ -11,6 +11,7 @@ from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.mae import Mae, MaeConfig
 from uffc_fast.models.resnet import FrozenResNet, resnet50_shapes
+from uffc_fast.training.allocator import MARGIN
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.inpainting import Inpainting, Networks
 from uffc_fast.training.memory import Planner
@@ -41,6 +42,8 @@ class _Rehearsal(Inpainting):
         return itertools.islice(super().slices(count, length), min(self.savings.splits, 2))
 
 
-def planner(config: TrainConfig, precision: str) -> Planner:
+def planner(config: TrainConfig, precision: str, margin: float = MARGIN) -> Planner:
     settled = replace(config, precision=precision)  # type: ignore[arg-type]
-    return Planner(config, lambda: _Rehearsal(settled, torch.device("meta"), stand_ins(config)))
+    return Planner(
+        config, lambda: _Rehearsal(settled, torch.device("meta"), stand_ins(config)), margin
+    )

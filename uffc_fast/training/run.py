@@ -10,10 +10,20 @@ from typing import Any
 
 import torch
 
-from uffc_fast.hardware import fastest_precision
+from uffc_fast.hardware import announce, fastest_precision
 from uffc_fast.models.generator import Generator
 from uffc_fast.ops import backends
-from uffc_fast.training import checkpoint, distributed, loop, memory, networks, planning, resolve
+from uffc_fast.training import (
+    allocator,
+    checkpoint,
+    distributed,
+    loop,
+    memory,
+    networks,
+    planning,
+    resolve,
+)
+from uffc_fast.training.allocator import GIB, Budget
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.feed import Feed
 from uffc_fast.training.inpainting import Inpainting, Networks
@@ -30,33 +40,33 @@ Stored = tuple[tensors.State, dict[str, Any]]
 
 
 @contextlib.contextmanager
-def _session(config: TrainConfig, out: Path, fresh: bool) -> Iterator[torch.device]:
+def _session(config: TrainConfig, out: Path, fresh: bool) -> Iterator[tuple[torch.device, Budget]]:
+    """Everything process-wide that a run changes, and changes back."""
     backend = backends.current() if config.backend == "auto" else config.backend
     with contextlib.ExitStack() as stack:
         device = stack.enter_context(distributed.joined(config.device))
         stack.enter_context(backends.use_backend(backend))
         if distributed.rank() == 0:
+            announce(device)
             stack.enter_context(checkpoint.owning(out))
             if fresh:  # again, now that no other trainer can start one
                 checkpoint.refuse_existing(out)
         distributed.largest(0)
-        yield device
+        yield device, stack.enter_context(allocator.limited(device, config.memory))
 
 
-def _choose_savings(config: TrainConfig, device: torch.device) -> tuple[int, bool]:
+def _choose_savings(config: TrainConfig, device: torch.device, budget: Budget) -> tuple[int, bool]:
     """The rung of `memory.ladder` to start on, and whether to use CUDA graphs."""
-    budget, need, rung = memory.available(config, device), memory.ceiling(config), 0
-    if 2 * need > budget:
+    need, rung = memory.ceiling(config), 0
+    if 2 * need > budget.bytes:
         precision = fastest_precision(device) if config.precision == "auto" else config.precision
-        plan = planning.planner(config, precision).fit(budget)
+        plan = planning.planner(config, precision, budget.margin).fit(budget.bytes)
         need, rung = plan.total, memory.ladder(config).index(plan.savings)
         if rung:
-            _log.warning("To fit in %.1f GiB: %s.", budget / memory.GIB, plan.savings.describe())
-    if config.memory is not None:
-        memory.enforce(budget, device)
+            _log.warning("To fit in %.1f GiB: %s.", budget.bytes / GIB, plan.savings.describe())
     # Eager steps and graphs do not share memory, so graphs need room for two steps.
-    alone = distributed.ranks() == 1 and config.min_size is None
-    return rung, config.cuda_graphs and device.type == "cuda" and alone and 2 * need <= budget
+    room = config.min_size is None and 2 * need <= budget.bytes
+    return rung, config.cuda_graphs and device.type == "cuda" and room
 
 
 def launch(
@@ -64,12 +74,12 @@ def launch(
     folder: Place,
     out: Path,
     stored: Stored | None,
-    make: Callable[[torch.device], tuple[Learner[Any], Stepper]],
+    make: Callable[[torch.device, Budget], tuple[Learner[Any], Stepper]],
 ) -> Learner[Any]:
     """Train what `make` builds, from the start or from the checkpoint `stored`."""
-    with _session(config, out, stored is None) as device:
+    with _session(config, out, stored is None) as (device, budget):
         feed = Feed(Path(folder), out, config)
-        learner, stepper = make(device)
+        learner, stepper = make(device, budget)
         position = checkpoint.Position(photos=feed.photos.fingerprint)
         if stored is not None:
             position = checkpoint.restore(learner, *stored)
@@ -127,9 +137,9 @@ def train(
             _starting_point(init, given) if init else (resolve.from_scratch(given), None)
         )
 
-    def make(device: torch.device) -> tuple[Inpainting, Stepper]:
+    def make(device: torch.device, budget: Budget) -> tuple[Inpainting, Stepper]:
         nonlocal start
-        rung, graphs = _choose_savings(settings, device)
+        rung, graphs = _choose_savings(settings, device, budget)
         built, start = networks.build(settings, start), None
         # Building settles the position maps' size and the MAE's digest, and the run keeps them.
         learner = Inpainting(replace(settings, model=built.generator.config), device, built)

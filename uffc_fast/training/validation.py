@@ -1,6 +1,6 @@
 """Scoring the averaged model on the held-out crops, and drawing the first few."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ _PREVIEWED = 6
 
 
 @torch.no_grad()
-def validate(learner: Learner[Any], batches: Sequence[Batch], preview: Path) -> dict[str, float]:
+def validate(learner: Learner[Any], batches: Iterable[Batch], preview: Path) -> dict[str, float]:
     scores = []
     rows: list[list[np.ndarray]] = []
     for stored in batches:
