@@ -13,13 +13,14 @@
 #include "problem.h"
 
 namespace uffc {
-namespace {
 
-void check(cudaError_t status) {
+void check(int status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // clears it
-  throw std::runtime_error(cudaGetErrorString(status));
+  throw std::runtime_error(cudaGetErrorString(static_cast<cudaError_t>(status)));
 }
+
+namespace {
 
 class OnDevice {
  public:
@@ -44,10 +45,14 @@ void run(const Problem& problem, const std::string& type, int device, uintptr_t 
   check(cudaGetLastError());
 }
 
+int architecture_on(int device) {
+  const OnDevice guard(device);
+  return architecture();
+}
+
 std::string obstacle(int device) {
   try {
-    const OnDevice guard(device);
-    check(static_cast<cudaError_t>(probe()));
+    architecture_on(device);
     return "";
   } catch (const std::runtime_error& error) {
     return std::string("this build does not suit the card or its driver (") + error.what() + ")";
@@ -68,6 +73,7 @@ PYBIND11_MODULE(_cuda, module) {
       .FIELD(relu).FIELD(adjoint).FIELD(large_tiles);
   module.def("gather_product", uffc::run<uffc::gather_product>);
   module.def("weight_product", uffc::run<uffc::weight_product>);
+  module.def("architecture", uffc::architecture_on);
   module.def("obstacle", uffc::obstacle);
 #ifdef UFFC_HOST
   module.attr("device_type") = "cpu";

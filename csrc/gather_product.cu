@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) gather_kern
   // only with the tap.
   const int chunk = thread & 3, load_row = thread >> 2;
   int tap = 0, k = 0, source[kLoads];
-  auto load = [&](char* stage) {
+  auto plan = [&](Copy(&copies)[2 * kLoads]) {
     if (k == 0) {
       const int margin = p.adjoint ? 2 * p.pad : 0, down = tap / 3 - 1, along = tap % 3 - 1;
 #pragma unroll
@@ -101,16 +101,16 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) gather_kern
     for (int i = 0; i < kLoads; ++i) {
       const int at = swizzled(load_row + 64 * i, chunk), n = tile_n + load_row + 64 * i;
       const bool has_x = channel < p.k && source[i] >= 0, has_weight = channel < p.k && n < p.n;
-      copy_async(stage + at, x + (has_x ? int64_t{source[i]} * p.k + channel : 0), has_x);
-      copy_async(stage + Tile * kRowBytes + at,
-                 packed + (has_weight ? (n * taps + tap) * p.k + channel : 0), has_weight);
+      copies[2 * i] = {at, x + (has_x ? int64_t{source[i]} * p.k + channel : 0), has_x};
+      copies[2 * i + 1] = {Tile * kRowBytes + at,
+                           packed + (has_weight ? (n * taps + tap) * p.k + channel : 0), has_weight};
     }
     k += kStep;
     if (k >= p.k) k = 0, ++tap;
   };
 
   auto multiply = [&](const char* stage) {
-#pragma unroll
+#pragma unroll(kTuring && Tile == 128 ? 1 : 2)  // unrolled beside the loads in flight, it spills
     for (int half = 0; half < 2; ++half) {
       uint32_t b[kAcross / 2][4];
 #pragma unroll
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) gather_kern
       }
     }
   };
-  pipeline(taps * ((p.k + kStep - 1) / kStep), 2 * Tile * kRowBytes, load, multiply);
+  pipeline<2 * Tile * kRowBytes, 2 * kLoads>(taps * ((p.k + kStep - 1) / kStep), plan, multiply);
 
   Element* out = reinterpret_cast<Element*>(p.out);
   const Element* gate = reinterpret_cast<const Element*>(p.gate);
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) gather_kern
 template <class A, int Tile>
 void launch_gather(const Problem& p, void* stream) {
   const dim3 grid(ceil_div(p.batch * p.height * p.width, Tile) * ceil_div(p.n, Tile));
-  launch(gather_kernel<A, Tile>, grid, kThreads, kStages * 2 * Tile * kRowBytes, stream, p);
+  launch(gather_kernel<A, Tile>, grid, kThreads, stream, p);
 }
 
 }  // namespace
@@ -168,9 +168,10 @@ void gather_product(const Problem& p, Type type, void* stream) {
   });
 }
 
-int probe() {
+int architecture() {
   cudaFuncAttributes attributes;
-  return cudaFuncGetAttributes(&attributes, gather_kernel<Arithmetic<Half>, 64>);
+  check(cudaFuncGetAttributes(&attributes, gather_kernel<Arithmetic<Half>, 64>));
+  return attributes.ptxVersion;
 }
 
 }  // namespace uffc

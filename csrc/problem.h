@@ -27,7 +27,10 @@ struct Problem {
 
 void gather_product(const Problem& problem, Type type, void* stream);
 void weight_product(const Problem& problem, Type type, void* stream);
-// The CUDA error from looking up this build's code for the current card; 0 if there is some.
-int probe();
+// What the code that the current card runs was written for: 75, 80... It is older than the card
+// where the driver compiled PTX. Throws if this build has no code for the card.
+int architecture();
+// Throws unless the CUDA status is success.
+void check(int status);
 
 }  // namespace uffc

@@ -13,11 +13,20 @@
 
 namespace uffc {
 
+// For device code alone: the host cannot tell which of a build's variants the driver will pick.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr bool kTuring = true;
+#else
+constexpr bool kTuring = false;
+#endif
+
 using BFloat16 = __nv_bfloat16;
 using Half = __half;
 
+// Static, so that each variant of a kernel brings its own size and a launch need not know it.
+template <int Bytes>
 UFFC_DEVICE char* shared_memory() {
-  extern __shared__ __align__(128) char bytes[];
+  __shared__ __align__(128) char bytes[Bytes];
   return bytes;
 }
 
@@ -38,6 +47,13 @@ template <int Pending>
 UFFC_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
+
+// The same copy in two halves, through registers, for cards without `cp.async`.
+UFFC_DEVICE uint4 load_chunk(const void* from, bool valid) {
+  return valid ? __ldg(static_cast<const uint4*>(from)) : uint4{};
+}
+
+UFFC_DEVICE void store_chunk(void* to, uint4 chunk) { *static_cast<uint4*>(to) = chunk; }
 
 // Four matrices of 8 rows of 16 bytes. Lanes 8i to 8i + 7 name the rows of matrix i.
 UFFC_DEVICE void load_matrices(uint32_t (&r)[4], const void* row) {
@@ -66,6 +82,15 @@ UFFC_MMA(Half, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 UFFC_MMA(float, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
 #undef UFFC_MMA
 
+// c[16 x 8] += a[16 x 8] * b[8 x 8] in float16, the deepest product that sm_75 has.
+UFFC_DEVICE void mma_shallow(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+      " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a0), "r"(a1), "r"(b));
+}
+
 UFFC_DEVICE uint32_t to_tf32(float x) {
   uint32_t bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
@@ -73,9 +98,8 @@ UFFC_DEVICE uint32_t to_tf32(float x) {
 }
 
 template <class Argument>
-void launch(void (*kernel)(Argument), dim3 grid, int threads, int shared_bytes, void* stream,
-            const Argument& argument) {
-  kernel<<<grid, threads, shared_bytes, static_cast<cudaStream_t>(stream)>>>(argument);
+void launch(void (*kernel)(Argument), dim3 grid, int threads, void* stream, const Argument& argument) {
+  kernel<<<grid, threads, 0, static_cast<cudaStream_t>(stream)>>>(argument);
 }
 
 }  // namespace uffc

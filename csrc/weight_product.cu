@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) weight_kern
   const int chunk = thread % kChunks, load_row = thread / kChunks;
   const int more_rows = kHalf / p.width % p.height, more_columns = kHalf % p.width;
   int m = blockIdx.y * steps * kRun + load_row, row = m / p.width % p.height, column = m % p.width;
-  auto load = [&](char* stage) {
+  auto plan = [&](Copy(&copies)[4]) {
     const Element* x = reinterpret_cast<const Element*>(p.x);
     const Element* grad = reinterpret_cast<const Element*>(p.other);
     const int n = tile_n + chunk * kChunk, k = tile_k + chunk * kChunk;
@@ -63,8 +63,8 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) weight_kern
       const int source = m + (rows.source(row, tap / 3 - 1) - row) * p.width +
                          columns.source(column, tap % 3 - 1) - column;
       const bool has_grad = m < positions && n < p.grad_pitch, has_x = m < positions && k < p.k;
-      copy_async(stage + at, grad + (has_grad ? int64_t{m} * p.grad_pitch + n : 0), has_grad);
-      copy_async(stage + kOperandBytes + at, x + (has_x ? int64_t{source} * p.k + k : 0), has_x);
+      copies[2 * half] = {at, grad + (has_grad ? int64_t{m} * p.grad_pitch + n : 0), has_grad};
+      copies[2 * half + 1] = {kOperandBytes + at, x + (has_x ? int64_t{source} * p.k + k : 0), has_x};
       m += kHalf, row += more_rows, column += more_columns;
       if (column >= p.width) column -= p.width, ++row;
       if (row >= p.height) row -= p.height;
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) weight_kern
   };
 
   auto multiply = [&](const char* stage) {
-#pragma unroll(A::exact ? 1 : 2)  // unrolled, the three products spill
+#pragma unroll(A::exact || kTuring ? 1 : 2)  // unrolled, three products or loads in flight spill
     for (int half = 0; half < 2; ++half) {
       uint32_t b[2][4];
 #pragma unroll
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) weight_kern
       }
     }
   };
-  pipeline(steps, 2 * kOperandBytes, load, multiply);
+  pipeline<2 * kOperandBytes, 4>(steps, plan, multiply);
 
   float* partials = reinterpret_cast<float*>(p.out);
 #pragma unroll
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) weight_kern
 void weight_product(const Problem& p, Type type, void* stream) {
   const dim3 grid((p.pad ? 9 : 1) * ceil_div(p.n, kTile) * ceil_div(p.true_k, kTile), p.splits);
   dispatch(type, [&](auto arithmetic) {
-    launch(weight_kernel<decltype(arithmetic)>, grid, kThreads, kStages * 2 * kOperandBytes, stream, p);
+    launch(weight_kernel<decltype(arithmetic)>, grid, kThreads, stream, p);
   });
 }
 

@@ -13,15 +13,16 @@ from filelock import FileLock
 from support import ROOT
 
 
-def build(flags="-O2"):
+def build(flags="-O2", architecture=80):
     sources = [ROOT / "CMakeLists.txt", *sorted((ROOT / "csrc").rglob("*.*"))]
-    digest = hashlib.sha256(repr((flags, sys.version, [s.read_bytes() for s in sources])).encode())
+    recipe = (flags, architecture, sys.version, [source.read_bytes() for source in sources])
+    digest = hashlib.sha256(repr(recipe).encode())
     folder = ROOT / "build" / f"host-{digest.hexdigest()[:12]}"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"), tempfile.TemporaryDirectory() as scratch:
         if not any(folder.glob("_cuda*")):
             options = {
-                "UFFC_HOST": "ON",
+                "UFFC_HOST": architecture,
                 "CMAKE_CXX_FLAGS": flags,
                 "CMAKE_LIBRARY_OUTPUT_DIRECTORY": folder,
                 "Python_EXECUTABLE": sys.executable,
@@ -34,7 +35,8 @@ def build(flags="-O2"):
 
 
 def load(path: Path):
-    spec = importlib.util.spec_from_file_location("_cuda", path)
+    # Named for its build, since pybind11 hands back any module that it has made under one name.
+    spec = importlib.util.spec_from_file_location(f"{Path(path).parent.name}._cuda", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -16,9 +16,8 @@ namespace uffc {
 namespace {
 
 constexpr size_t kStackBytes = 1 << 16;
-constexpr int kDefaultSharedBytes = 48 * 1024;  // what a block gets without opting in to more
 
-struct Copy {
+struct PendingCopy {
   void* to;
   const void* from;
 };
@@ -29,7 +28,7 @@ struct Thread {
   ucontext_t context;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   State state;
-  std::deque<std::vector<Copy>> groups;  // the last one is still open
+  std::deque<std::vector<PendingCopy>> groups;  // the last one is still open
   // The operands of the warp instruction that it waits at.
   void (*instruction)(Thread* warp);
   uint32_t* matrices;
@@ -75,9 +74,10 @@ void ldmatrix(Thread* warp) {
   }
 }
 
-template <class Element>
+// `Registers` of `b` a thread, and twice as many of `a`. Each covers 16 bytes of the depth.
+template <class Element, int Registers>
 void multiply(Thread* warp) {
-  constexpr int kEach = 4 / sizeof(Element), kDepth = 8 * kEach;
+  constexpr int kEach = 4 / sizeof(Element), kDepth = Registers * 4 * kEach;
   auto element = [](uint32_t bits, int i) {
     Element parts[kEach];
     if (kEach == 1) bits &= 0xffffe000;  // tf32 ignores the low bits
@@ -86,12 +86,12 @@ void multiply(Thread* warp) {
   };
   float a[16][kDepth], b[8][kDepth];
   for (int lane = 0; lane < 32; ++lane)
-    for (int half = 0; half < 2; ++half)
+    for (int r = 0; r < Registers; ++r)
       for (int i = 0; i < kEach; ++i) {
-        const int k = half * kDepth / 2 + lane % 4 * kEach + i;
-        a[lane / 4][k] = element(warp[lane].a[2 * half], i);
-        a[lane / 4 + 8][k] = element(warp[lane].a[2 * half + 1], i);
-        b[lane / 4][k] = element(warp[lane].b[half], i);
+        const int k = (4 * r + lane % 4) * kEach + i;
+        a[lane / 4][k] = element(warp[lane].a[2 * r], i);
+        a[lane / 4 + 8][k] = element(warp[lane].a[2 * r + 1], i);
+        b[lane / 4][k] = element(warp[lane].b[r], i);
       }
   for (int lane = 0; lane < 32; ++lane)
     for (int i = 0; i < 4; ++i) {
@@ -116,8 +116,8 @@ State run_warp(Thread* warp, int first) {
   }
 }
 
-void run_block(std::vector<Thread>& threads, int shared_bytes) {
-  shared = std::vector<char>(shared_bytes, '\xff');
+void run_block(std::vector<Thread>& threads) {
+  shared = std::vector<char>();
   for (Thread& thread : threads) {
     getcontext(&thread.context);
     thread.context.uc_stack = {thread.stack.get(), 0, kStackBytes};
@@ -137,7 +137,10 @@ void run_block(std::vector<Thread>& threads, int shared_bytes) {
 
 }  // namespace
 
-char* shared_memory() { return shared.data(); }
+char* block_memory(int bytes) {
+  if (shared.empty()) shared.assign(bytes, '\xff');
+  return shared.data();
+}
 
 void copy_async(void* to, const void* from, bool valid) {
   require_aligned(to);
@@ -151,7 +154,19 @@ void commit_copies() { current->groups.emplace_back(); }
 
 void land_copies(int pending) {
   for (auto& groups = current->groups; groups.size() > size_t(pending) + 1; groups.pop_front())
-    for (const Copy& copy : groups.front()) memcpy(copy.to, copy.from, 16);
+    for (const PendingCopy& copy : groups.front()) memcpy(copy.to, copy.from, 16);
+}
+
+uint4 load_chunk(const void* from, bool valid) {
+  require_aligned(from);
+  uint4 chunk{};
+  if (valid) memcpy(&chunk, from, 16);
+  return chunk;
+}
+
+void store_chunk(void* to, uint4 chunk) {
+  require_aligned(to);
+  memcpy(to, &chunk, 16);
 }
 
 void load_matrices(uint32_t (&r)[4], const void* row) {
@@ -167,21 +182,26 @@ void load_matrices_transposed(uint32_t (&r)[4], const void* row) {
 template <class Element>
 void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Element) {
   current->c = c, current->a = a, current->b[0] = b0, current->b[1] = b1;
-  warp_instruction(multiply<Element>);
+  warp_instruction(multiply<Element, 2>);
 }
 template void mma(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t, BFloat16);
 template void mma(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t, Half);
 template void mma(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t, float);
 
-void run_grid(dim3 grid, int count, int shared_bytes, const std::function<void()>& kernel) {
-  if (shared_bytes > kDefaultSharedBytes) throw std::runtime_error("too much shared memory");
+void mma_shallow(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+  const uint32_t a[] = {a0, a1};
+  current->c = c, current->a = a, current->b[0] = b;
+  warp_instruction(multiply<Half, 1>);
+}
+
+void run_grid(dim3 grid, int count, const std::function<void()>& kernel) {
   static std::vector<Thread> threads;
   threads.resize(count);
   body = &kernel, fault = nullptr;
   for (unsigned y = 0; y < grid.y; ++y)
     for (unsigned x = 0; x < grid.x; ++x) {
       blockIdx = dim3(x, y);
-      run_block(threads, shared_bytes);
+      run_block(threads);
     }
   if (fault) throw std::runtime_error(fault);
 }
@@ -189,3 +209,5 @@ void run_grid(dim3 grid, int count, int shared_bytes, const std::function<void()
 }  // namespace uffc
 
 void __syncthreads() { uffc::suspend(uffc::State::at_barrier); }
+
+void __trap() { uffc::fault = "a kernel trapped"; }
