@@ -23,7 +23,7 @@ from bench.single_photo import telea
 from uffc_fast.data.batches import Batch
 from uffc_fast.data.crops import centre_crop
 from uffc_fast.data.folder import find_images, hold_out
-from uffc_fast.data.sheets import with_hole, write_sheet
+from uffc_fast.data.pictures.sheets import with_hole, write_sheet
 from uffc_fast.evaluation.cases import seeded_mask
 from uffc_fast.files import atomic_write
 from uffc_fast.models.generator import Generator

@@ -17,7 +17,7 @@ import torch
 
 from uffc_fast.data.crops import centre_crop
 from uffc_fast.data.folder import find_images, hold_out
-from uffc_fast.data.sheets import with_hole, write_sheet
+from uffc_fast.data.pictures.sheets import with_hole, write_sheet
 from uffc_fast.evaluation.metrics import psnr
 from uffc_fast.evaluation.networks import Lpips
 from uffc_fast.inference import windows

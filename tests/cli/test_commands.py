@@ -63,9 +63,8 @@ def test_a_wheel_from_the_sdist_works_outside_the_checkout_with_no_nvcc(photos, 
     assert python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT).returncode == 0
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-    ours = {
-        p.relative_to(ROOT) for p in (*ROOT.glob("uffc_fast/*.py"), *ROOT.glob("uffc_fast/*/*.py"))
-    }
+    patterns = ("uffc_fast/*.py", "uffc_fast/*/*.py", "uffc_fast/*/*/*.py")
+    ours = {p.relative_to(ROOT) for pattern in patterns for p in ROOT.glob(pattern)}
     assert {p.relative_to(tmp_path / "site") for p in (tmp_path / "site").rglob("*.py")} == ours
     code = "from uffc_fast import cli; assert 'site/' in cli.__file__; cli.main()"
     flags = as_flags(TOY | {"preset": "tiny"})

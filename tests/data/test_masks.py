@@ -6,8 +6,8 @@ from PIL import Image, ImageDraw, ImageFilter
 
 import uffc_fast as uf
 from support import picture
-from uffc_fast.data.holes import hole_of_array, hole_of_image
 from uffc_fast.data.masks import KINDS, random_mask
+from uffc_fast.data.pictures.holes import hole_of_array, hole_of_image
 
 
 def shares(kind, height, width, count=150):

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
 import uffc_fast as uf
 from support import photo_folder, picture, small_model, uffc
-from uffc_fast.data.photo import read_photo
+from uffc_fast.data.pictures.photo import read_photo
 
 ICC = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 PIXELS = picture(56, 48)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from uffc_fast.data.crops import Augmentation, random_crop
 from uffc_fast.data.folder import Files, shuffled
-from uffc_fast.data.holes import read_hole
 from uffc_fast.data.masks import random_mask, resize_mask
+from uffc_fast.data.pictures.holes import read_hole
 from uffc_fast.errors import InputError
 
 Item = TypeVar("Item")

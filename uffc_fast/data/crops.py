@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageOps
 
-from uffc_fast.data import pillow
+from uffc_fast.data.pictures import pillow
 from uffc_fast.settings import check_ranges
 
 _LUMA = np.array([0.299, 0.587, 0.114])

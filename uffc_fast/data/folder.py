@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from uffc_fast.data.pillow import SUFFIXES
+from uffc_fast.data.pictures.pillow import SUFFIXES
 from uffc_fast.errors import InputError
 
 _JUNK_FOLDERS = ("__MACOSX", "@eaDir")  # archive and NAS thumbnails, named like the photos

@@ -15,9 +15,9 @@ from uffc_fast.console import progress
 from uffc_fast.data import pairing
 from uffc_fast.data.crops import centre_crop
 from uffc_fast.data.folder import find_images, hold_out
-from uffc_fast.data.holes import read_hole
-from uffc_fast.data.photo import Photo
-from uffc_fast.data.sheets import with_hole, write_sheet
+from uffc_fast.data.pictures.holes import read_hole
+from uffc_fast.data.pictures.photo import Photo
+from uffc_fast.data.pictures.sheets import with_hole, write_sheet
 from uffc_fast.errors import InputError
 from uffc_fast.evaluation import cases
 from uffc_fast.evaluation.networks import VGG

@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from uffc_fast.data.holes import hole_of_array, hole_of_image
-from uffc_fast.data.photo import Photo, from_image, without_pictures
-from uffc_fast.data.pillow import check_size
+from uffc_fast.data.pictures.holes import hole_of_array, hole_of_image
+from uffc_fast.data.pictures.photo import Photo, from_image, without_pictures
+from uffc_fast.data.pictures.pillow import check_size
 from uffc_fast.errors import InputError
 from uffc_fast.inference.inpainter import Inpainter
 from uffc_fast.models.generator import Generator

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import skimage.data
 
-from uffc_fast.data import writing
-from uffc_fast.data.sheets import with_hole, write_sheet
+from uffc_fast.data.pictures import writing
+from uffc_fast.data.pictures.sheets import with_hole, write_sheet
 from uffc_fast.hardware import announce, pick_device
 from uffc_fast.inference.api import inpaint
 

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from uffc_fast.console import progress
-from uffc_fast.data import pairing, writing
-from uffc_fast.data.holes import read_hole
-from uffc_fast.data.photo import Photo, read_photo
+from uffc_fast.data import pairing
+from uffc_fast.data.pictures import writing
+from uffc_fast.data.pictures.holes import read_hole
+from uffc_fast.data.pictures.photo import Photo, read_photo
 from uffc_fast.errors import InputError, UffcError
 from uffc_fast.inference.inpainter import Inpainter
 

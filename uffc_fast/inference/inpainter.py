@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import ndimage
 
-from uffc_fast.data.photo import CHANNELS, Photo
+from uffc_fast.data.pictures.photo import CHANNELS, Photo
 from uffc_fast.errors import InputError
 from uffc_fast.inference import windows
 from uffc_fast.inference.runner import Runner

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from uffc_fast.data.batches import Batch
-from uffc_fast.data.sheets import to_bytes, with_hole, write_sheet
+from uffc_fast.data.pictures.sheets import to_bytes, with_hole, write_sheet
 from uffc_fast.evaluation.metrics import psnr
 from uffc_fast.training.learner import Learner
 

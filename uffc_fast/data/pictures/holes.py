@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from uffc_fast.data import pillow
+from uffc_fast.data.pictures import pillow
 from uffc_fast.errors import InputError
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin
 
-from uffc_fast.data import pillow
+from uffc_fast.data.pictures import pillow
 from uffc_fast.errors import InputError
 
 Colour = Literal["grey", "rgb", "cmyk"]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
-from uffc_fast.data import pillow
-from uffc_fast.data.photo import Photo
+from uffc_fast.data.pictures import pillow
+from uffc_fast.data.pictures.photo import Photo
 from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
 

@@ -1,0 +1,1 @@
+"""Reading and writing picture files: their pixels, their metadata, and masks."""
