@@ -1,6 +1,10 @@
-"""Progress on standard error: a bar on a terminal, and a line now and then in a log file."""
+"""What reaches the terminal: text made safe for it, and progress on standard error.
+
+Progress is a bar on a terminal, and a line now and then in a log file.
+"""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 
@@ -9,6 +13,24 @@ from rich.console import Console
 
 _LINE_SECONDS = 30
 _shown: list[rich.Progress] = []  # a bar inside another joins its display
+# Control characters, line separators, overrides of the writing direction, and surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _escaped(found: re.Match[str]) -> str:
+    code = ord(found[0])
+    if 0xDC80 <= code <= 0xDCFF:  # how Python holds a byte of a file name that is not UTF-8
+        return f"\\x{code - 0xDC00:02x}"
+    return found[0].encode("unicode_escape").decode()
+
+
+def printable(text: object) -> str:
+    """`text` on one line, with control characters and bytes that are not UTF-8 as escapes.
+
+    The command applies it to errors, log messages, tables and progress. Call it on a file name
+    that is printed in any other way.
+    """
+    return _UNPRINTABLE.sub(_escaped, str(text))
 
 
 class Bar:
@@ -16,7 +38,7 @@ class Bar:
         self._display, self._task, self._printed = display, task, time.monotonic()
 
     def describe(self, note: str) -> None:
-        self._display.update(self._task, note=note)
+        self._display.update(self._task, note=printable(note))
 
     def advance(self) -> None:
         self._display.advance(self._task)
@@ -58,7 +80,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Bar]:
     with contextlib.ExitStack() as stack:
         inner = bool(_shown)
         display = _shown[0] if inner else stack.enter_context(_display())
-        task = display.add_task(title, total=total, completed=done, note="")
+        task = display.add_task(printable(title), total=total, completed=done, note="")
         if inner:
             stack.callback(display.remove_task, task)
         yield Bar(display, task)

@@ -10,6 +10,7 @@ import sys
 import typer
 
 from uffc_fast.cli import evaluation, inference, system, training
+from uffc_fast.console import printable
 from uffc_fast.errors import Interrupted, UffcError
 
 app = typer.Typer(
@@ -33,19 +34,26 @@ for command in (
     app.command()(command)
 
 
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg = printable(record.getMessage())
+    record.args = ()
+    return True
+
+
 def main(args: list[str] | None = None) -> None:
     # Huge pages for PyTorch's large CPU tensors, which otherwise fault in 4 KiB at a time.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     logging.getLogger("uffc_fast").setLevel(logging.INFO)
+    logging.getLogger("uffc_fast").addFilter(_make_printable)
     if logging.lastResort is not None:  # it follows sys.stderr, which a progress bar redirects
         logging.lastResort.setLevel(logging.INFO)
     try:
         app(args, prog_name="uffc")
     except Interrupted as stop:
-        print(f"Interrupted: {stop}", file=sys.stderr)
+        print(f"Interrupted: {printable(stop)}", file=sys.stderr)
         sys.exit(128 + stop.signal)
     except (UffcError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {printable(error)}")
     except (MemoryError, RuntimeError) as error:
         from uffc_fast.hardware import is_out_of_memory
 

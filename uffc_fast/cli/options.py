@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from uffc_fast.console import printable
+
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:1 and so on. By default a GPU, if any.")
 ]
@@ -13,6 +15,10 @@ Backend = Annotated[str | None, typer.Option(help="auto, reference, torch, trito
 Mae = Annotated[
     str | None, typer.Option(help="Where a FAR model finds its MAE, if that has moved.")
 ]
+Overwrite = Annotated[
+    bool,
+    typer.Option("--overwrite", help="Replace earlier results whose names you did not give."),
+]
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -20,11 +26,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(*map(printable, header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = console.width if console.is_terminal else 200
     console.print(table)

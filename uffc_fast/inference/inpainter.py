@@ -51,6 +51,7 @@ class Inpainter:
         full: bool = False,
         invert: bool = False,
         dilate: int = 0,
+        large_hole: bool = False,
         fit: bool = False,
         steps: int | None = None,
         device: str | None = None,
@@ -63,6 +64,7 @@ class Inpainter:
         self._model, self._precision, self._steps, self._device = model, precision, steps, device
         self._runner = None if model is None or fit else Runner(model, precision, pack)
         self._full, self._invert, self._dilate = full, invert, dilate
+        self._large_hole = large_hole
 
     def _settle(self, photo: Photo, mask: np.ndarray) -> np.ndarray:
         (height, width), size = photo.seen.shape[:2], f"{mask.shape[1]}x{mask.shape[0]}"

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from uffc_fast.data.pictures import pillow
+from uffc_fast.data.pictures.photo import Photo
 from uffc_fast.errors import InputError
 
 
@@ -82,6 +83,11 @@ def hole_of_image(image: Image.Image, what: object = "the mask") -> np.ndarray:
     return pillow.upright(hole_of_array(np.asarray(image), what), turn)
 
 
-def read_hole(path: Path) -> np.ndarray:
+def read_hole(path: Path, photo: Photo | None = None) -> np.ndarray:
+    """The hole that a mask file shows, as boolean [H, W], the right way up.
+
+    Give the `photo` that it belongs to, if there is one: the mask may be a copy of it that was
+    painted on, or have another size. Raises `InputError` if it is unreadable or unclear.
+    """
     with pillow.opened(path) as image:
         return hole_of_image(image, path)
