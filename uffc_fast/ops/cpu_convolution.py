@@ -1,10 +1,13 @@
-"""Two cases in which other library calls beat the CPU's own convolution. Inputs are padded."""
+"""Two cases in which other library calls beat the CPU's own convolution."""
+
+import itertools
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uffc_fast.ops.primitives import Window, nchw, nhwc
+from uffc_fast.ops.primitives import Window, nchw, nhwc, wide
 
 # Winograd's F(4, 3), from Lavin and Gray (CVPR 2016).
 _INPUT = [
@@ -17,10 +20,18 @@ _INPUT = [
 ]
 _FILTER = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # over 24
 
+_BAND = 4096  # positions in one of `tap_products`' matrix products
+_UNCACHED = 1 << 18  # elements, from which an image no longer stays in a core's own caches
+
+
+def is_real(x: Tensor) -> bool:
+    """On the CPU, and not one of a memory plan's fake tensors, which may stand for a GPU's."""
+    return x.is_cpu and type(x) is Tensor
+
 
 def _wide_3x3(x: Tensor, kernel: Tensor, window: Window) -> bool:
-    real = x.is_cpu and type(x) is Tensor  # a memory plan's fake tensors may stand for a GPU's
-    return real and kernel.shape[-1] == 3 and not window.transposed and min(kernel.shape[:2]) >= 128
+    plain = kernel.shape[-1] == 3 and not window.transposed
+    return is_real(x) and plain and min(kernel.shape[:2]) >= 128
 
 
 def suits_winograd(x: Tensor, kernel: Tensor, window: Window) -> bool:
@@ -58,17 +69,46 @@ def winograd(padded: Tensor, kernel: Tensor) -> Tensor:
     return out.flatten(1, 2)[:, : height - 2].contiguous()
 
 
-def suits_tap_products(x: Tensor, kernel: Tensor, window: Window) -> bool:
-    return x.dtype == torch.bfloat16 and _wide_3x3(x, kernel, window)
+def suits_tap_products(grad: Tensor, x: Tensor, kernel: Tensor, window: Window) -> bool:
+    """oneDNN's AVX2 weight gradient walks the whole image for every 8x8 channels.
+
+    Once the image has left the cache that is several times slower, and takes minutes at 2048 px.
+    The stem and the head have too few channels to suffer.
+    """
+    if x.dtype == torch.bfloat16:
+        return _wide_3x3(x, kernel, window)
+    avx2 = is_real(x) and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    uncached = max(x.shape[1:].numel(), grad.shape[1:].numel()) >= _UNCACHED
+    return avx2 and x.dtype == torch.float32 and uncached and min(kernel.shape[:2]) >= 32
 
 
-def tap_products(grad: Tensor, padded: Tensor, window: Window, out: Tensor) -> None:
-    """The weights' gradient into `out`, as one matrix product for each tap."""
-    _, height, width, _ = grad.shape
-    flat, shifted = grad.flatten(0, 2).T, padded.new_empty(*grad.shape[:3], padded.shape[3])
-    for i in range(3):
-        for j in range(3):
-            start = padded[
-                :, i * window.dilation :: window.stride, j * window.dilation :: window.stride
-            ]
-            out[:, :, i, j] = flat @ shifted.copy_(start[:, :height, :width]).flatten(0, 2)
+def tap_products(
+    grad: Tensor,
+    x: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: int,
+    dilation: int,
+) -> Tensor:
+    """The weights' gradient of a zero-padded convolution of `x`, in float32 or wider.
+
+    It is one matrix product for each row of taps and band of the images, so its scratch memory
+    does not grow with them.
+    """
+    batch, height, width, outputs = grad.shape
+    tall, long = ((taps - 1) * dilation + 1 for taps in kernel_size)
+    images, rows = max(1, _BAND // (height * width)), max(1, _BAND // width)
+    total = x.new_zeros(kernel_size[0], outputs, kernel_size[1] * x.shape[3], dtype=wide(x.dtype))
+    for image, row in itertools.product(range(0, batch, images), range(0, height, rows)):
+        band = grad[image : image + images, row : row + rows]
+        top = row * stride[0] - padding
+        bottom = top + (band.shape[1] - 1) * stride[0] + tall
+        strip = x[image : image + images, max(top, 0) : bottom]
+        if padding:
+            above, below = max(-top, 0), max(bottom - x.shape[1], 0)
+            strip = F.pad(strip, (0, 0, padding, padding, above, below))
+        windows = strip.unfold(1, tall, stride[0]).unfold(2, long, stride[1])
+        flat = band.flatten(0, 2).T
+        for part, taps in zip(total, windows[..., ::dilation, ::dilation].unbind(4), strict=True):
+            part.add_(flat @ taps.transpose(3, 4).reshape(flat.shape[1], -1))
+    return total.unflatten(2, (kernel_size[1], -1)).permute(1, 3, 0, 2)

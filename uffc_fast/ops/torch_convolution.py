@@ -1,6 +1,7 @@
 """Reflect-padded convolutions from library calls, in channels-last."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +19,17 @@ def _mirrored(x: Tensor, dim: int, start: int, count: int) -> Tensor:
     return strip if count == 1 else strip.flip(dim)
 
 
+def _room_to_pad(x: Tensor, pad: int) -> Tensor:
+    b, h, w, c = x.shape
+    return x.new_empty(b, h + 2 * pad, w + 2 * pad, c) if pad else x
+
+
 def _pad(x: Tensor, pad: int, roll: int) -> Tensor:
     """Roll and reflect in one copy. `F.pad` would leave channels-last on CUDA."""
     if not pad:
         return x
-    b, h, w, c = x.shape
-    out = x.new_empty(b, h + 2 * pad, w + 2 * pad, c)
+    _, h, w, _ = x.shape
+    out = _room_to_pad(x, pad)
     middle = out[:, :, pad:-pad]
     middle[:, pad + roll : -pad] = x[:, : h - roll]
     if roll:
@@ -79,13 +85,21 @@ def _library_weight(weight: Tensor, x: Tensor, window: Window, group: int) -> Te
     return nchw(nhwc(weight.to(x.dtype)))
 
 
-def _geometry(
-    weight: Tensor, window: Window, group: int
-) -> tuple[list[int], list[int], list[int], bool, list[int]]:
-    """Stride, padding, dilation, transposition and output padding, as ATen takes them."""
+class _Geometry(NamedTuple):
+    """In the order that ATen takes it."""
+
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+
+
+def _geometry(weight: Tensor, window: Window, group: int) -> _Geometry:
     if window.transposed:
-        return [2, 2], [1, 1], [1, 1], True, [weight.shape[-1] % 2] * 2
-    return [window.stride, window.stride * group], [0, 0], [window.dilation] * 2, False, [0, 0]
+        return _Geometry([2, 2], [1, 1], [1, 1], True, [weight.shape[-1] % 2] * 2)
+    stride = [window.stride, window.stride * group]
+    return _Geometry(stride, [0, 0], [window.dilation] * 2, False, [0, 0])
 
 
 def _plain(x: Tensor, weight: Tensor, window: Window) -> Tensor:
@@ -158,20 +172,30 @@ def convolve_backward(
     roll, group = window.roll(x.shape[1]), _grouping(weight, x.shape[2], window)
     pad = 0 if window.transposed else window.padding(weight)
     grad = _roll(grad, roll)
-    padded, kernel = _pad(x, pad, roll), _library_weight(weight, x, window, group)
-    by_taps = weight_grad and cpu_convolution.suits_tap_products(x, kernel, window)
-    grad_weight = torch.empty_like(weight, memory_format=torch.channels_last)
-    if by_taps:
-        cpu_convolution.tap_products(grad, padded, window, grad_weight[:, : x.shape[3]])
+    grouped = grad.view(*grad.shape[:2], -1, group * grad.shape[3])
+    # The input's gradient needs only the input's shape.
+    padded = _pad(x, pad, roll) if weight_grad else _room_to_pad(x, pad)
+    kernel, geometry = _library_weight(weight, x, window, group), _geometry(weight, window, group)
+    by_taps = weight_grad and cpu_convolution.suits_tap_products(grad, x, kernel, window)
     grad_x, grad_kernel, _ = torch.ops.aten.convolution_backward(
-        nchw(grad.view(*grad.shape[:2], -1, group * grad.shape[3])),
+        nchw(grouped),
         nchw(padded),
         kernel,
         None,
-        *_geometry(weight, window, group),
+        *geometry,
         1,
         [input_grad, weight_grad and not by_taps, False],
     )
+    if by_taps:
+        # A transposed convolution is a plain one with its two ends exchanged.
+        grad_kernel = cpu_convolution.tap_products(
+            grad=padded if window.transposed else grouped,
+            x=grouped if window.transposed else padded,
+            kernel_size=kernel.shape[2:],
+            stride=geometry.stride,
+            padding=geometry.padding[0],
+            dilation=window.dilation,
+        )
     del padded
     if input_grad:
         grad_x = _fold(nhwc(grad_x), pad, roll)
@@ -182,8 +206,8 @@ def convolve_backward(
     if group > 1:
         k, copies = weight.shape[-1], grad_kernel.to(weight.dtype).chunk(group)
         grad_kernel = torch.stack([part[..., i : i + k] for i, part in enumerate(copies)]).sum(0)
-    if not by_taps:
-        grad_weight[:, : grad_kernel.shape[1]] = grad_kernel
+    grad_weight = torch.empty_like(weight, memory_format=torch.channels_last)
+    grad_weight[:, : grad_kernel.shape[1]] = grad_kernel
     grad_position = None
     if position is not None:
         grad_weight[:, -1], grad_position = _position_backward(grad, weight, position, window)
@@ -192,6 +216,10 @@ def convolve_backward(
 
 def input_gradient(grad: Tensor, weight: Tensor, conv: nn.Conv2d, size: Sequence[int]) -> Tensor:
     """Of a square, zero-padded `conv` on [B, C] images of `size`. It is itself differentiable."""
+    pointwise = conv.kernel_size == conv.stride == (1, 1) and conv.padding == (0, 0)
+    if pointwise and cpu_convolution.is_real(grad):
+        # On one thread PyTorch's transposed convolution would build its result twice.
+        return nchw(nhwc(grad) @ weight.flatten(1))
     reach = conv.dilation[0] * (conv.kernel_size[0] - 1) + 1
     unread = [(side + 2 * int(conv.padding[0]) - reach) % conv.stride[0] for side in size]
     return F.conv_transpose2d(
