@@ -1,6 +1,10 @@
 """Helpers shared by the tests."""
 
 import contextlib
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +104,24 @@ def uffc(*args):
         main([str(arg) for arg in args])
     except SystemExit as stop:
         return stop.code
+
+
+def two_ranks(photos, out, settings):
+    """Train in two processes, and return what each of them saw."""
+    (out / "settings.json").write_text(json.dumps(settings))
+    command = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    script = ROOT / "tests" / "training" / "two_ranks.py"
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(
+        [sys.executable, "-m", *command, script, photos, out], env=environment, check=True
+    )
+    return [torch.load(out / f"rank{rank}.pt") for rank in (0, 1)]
 
 
 def from_hub(load, name):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import uffc_fast as uf
-from support import DEVICE, GPU, TOY, assert_all_close, error, small_model
+from support import DEVICE, GPU, TOY, assert_all_close, error, small_model, two_ranks
 from uffc_fast.data.batches import Batch
 from uffc_fast.graphs import Graphed
 from uffc_fast.inference.runner import Runner
@@ -39,11 +39,22 @@ def test_graphed_steps_equal_eager_ones_and_never_sync(backend, recipe, caplog):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_a_whole_run(photos, tmp_path, precision, caplog):
+def test_a_whole_run(photos, tmp_path, precision, caplog, recwarn):
     settings = TOY | {"device": "cuda", "precision": precision, "workers": 2, "steps": 20}
     uf.train(photos, tmp_path / "run", "tiny", **settings)
     model = uf.train(photos, tmp_path / "run", resume=True, steps=30)
     assert model.config.precision == precision and "without CUDA graphs" not in caplog.text
+    assert not [warning for warning in recwarn if "capturable" in str(warning.message)]
+    assert not torch.backends.cudnn.benchmark and torch.cuda.get_per_process_memory_fraction() == 1
+
+
+def test_two_processes_keep_their_graphs(photos, tmp_path, recipe):
+    """They share the one card, and so talk through gloo, as they would on Windows."""
+    settings = recipe | {"device": "cuda:0", "steps": 10, "loss.self_perceptual_start": 0}
+    first, second = two_ranks(photos, tmp_path, settings)
+    assert first["passes in Python"] == 8  # for each of two phases, three eager and a capture
+    assert first["replays"] == 4
+    torch.testing.assert_close(first["final"], second["final"], rtol=0, atol=0)
 
 
 def test_a_spoilt_capture_leaves_the_card_usable(caplog):

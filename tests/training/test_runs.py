@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import uffc_fast as uf
-from support import DATA, ROOT, TOY, as_flags, small_model, uffc
+from support import DATA, ROOT, TOY, as_flags, small_model, two_ranks, uffc
 from uffc_fast.training import autoencoding, checkpoint
 from uffc_fast.weights import tensors
 
@@ -258,20 +258,7 @@ def test_the_mae_hides_touched_patches_first():
 
 
 def test_two_ranks(photos, tmp_path, recipe):
-    (tmp_path / "settings.json").write_text(json.dumps(recipe | {"loss.self_perceptual_start": 0}))
-    command = [
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    script = ROOT / "tests" / "training" / "two_ranks.py"
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run(
-        [sys.executable, "-m", *command, script, photos, tmp_path], env=environment, check=True
-    )
-    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
+    first, second = two_ranks(photos, tmp_path, recipe | {"loss.self_perceptual_start": 0})
     assert not torch.equal(first["image"], second["image"])
     assert_identical(first["final"], second["final"])
 

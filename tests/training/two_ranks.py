@@ -1,4 +1,4 @@
-"""Run under torchrun by `test_two_ranks`: trains, and records what each rank saw."""
+"""Run under torchrun by `support.two_ranks`: trains, and records what each rank saw."""
 
 import json
 import os
@@ -18,6 +18,7 @@ def record_batch(self, batch, phase):
     seen.setdefault("image", batch.image)
     seen.setdefault("mask", batch.mask)
     seen["final"] = self.state()
+    seen["passes in Python"] = seen.get("passes in Python", 0) + 1
     return gradients(self, batch, phase)
 
 
@@ -26,6 +27,16 @@ def record_gradient(self, name):
     descend(self, name)
 
 
+def record_replay(self):
+    seen["replays"] = seen.get("replays", 0) + 1
+    replay(self)
+
+
 Inpainting.gradients, Inpainting.descend = record_batch, record_gradient
-uf.train(photos, out / "run", **json.loads((out / "settings.json").read_text()))
+replay, torch.cuda.CUDAGraph.replay = torch.cuda.CUDAGraph.replay, record_replay
+settings = json.loads((out / "settings.json").read_text())
+if settings["device"] != "cpu":
+    os.environ["LOCAL_RANK"] = "0"
+    torch.distributed.is_nccl_available = lambda: False
+uf.train(photos, out / "run", **settings)
 torch.save(seen, out / f"rank{os.environ['RANK']}.pt")

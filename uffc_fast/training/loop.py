@@ -92,7 +92,7 @@ class _Keeper:
         """These errors come between steps or leave the step undone, so the state is whole."""
         try:
             yield
-        except (InputError, OSError, MemoryError):
+        except (NoRoomError, InputError, OSError, MemoryError):
             self.save()
             raise
 

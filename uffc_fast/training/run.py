@@ -51,6 +51,11 @@ def _session(config: TrainConfig, out: Path, fresh: bool) -> Iterator[tuple[torc
             stack.enter_context(checkpoint.owning(out))
             if fresh:  # again, now that no other trainer can start one
                 checkpoint.refuse_existing(out)
+        if device.type == "cuda":  # a run repeats its shapes, so cuDNN's own trials are repaid
+            stack.callback(
+                setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark
+            )
+            torch.backends.cudnn.benchmark = True
         distributed.largest(0)
         yield device, stack.enter_context(allocator.limited(device, config.memory))
 
