@@ -1,23 +1,23 @@
-"""Timing a case's paths in turn, after checking that they agree; and the machine's ceilings."""
+"""Instruments: time, FLOPs, memory, power, traces, and the machine's ceilings."""
 
 import functools
+import importlib.util
+import math
 import statistics
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import flop_registry
 
-from bench.case import DEVICE, GPU, HALF, Case
+from bench.case import DEVICE, GPU, HALF
 from uffc_fast.ops.tally import Tally
-
-
-class DisagreementError(AssertionError):
-    pass
+from uffc_fast.training import allocator
 
 
 def synchronize() -> None:
@@ -37,7 +37,7 @@ def seconds(call: Callable[[], Any], repeats: int = 1) -> float:
 @functools.cache
 def ceilings() -> dict[str, float]:
     """FLOP/s of a large convolution in each precision, and bytes a second of a large copy."""
-    found, batch = {}, 256 if GPU else 4
+    found, batch = {}, 128 if GPU else 4
     for precision in dict.fromkeys(("float32", HALF)):
         x, w = (
             torch.randn(shape, device=DEVICE).to(
@@ -53,16 +53,6 @@ def ceilings() -> dict[str, float]:
     }
 
 
-def verify(case: Case) -> dict[str, float]:
-    """Each path's distance from the first, on its first call. Too far is an error."""
-    results = {name: path().detach().double().cpu() for name, path in case.paths.items()}
-    first = next(iter(results.values()))
-    errors = {name: float((r - first).norm() / first.norm()) for name, r in results.items()}
-    if wrong := {name: error for name, error in errors.items() if not error <= case.tolerance}:
-        raise DisagreementError(f"not timed: these paths disagree with the first: {wrong}")
-    return errors
-
-
 class _Counter(Tally):
     flops = 0
 
@@ -73,22 +63,58 @@ class _Counter(Tally):
         return result
 
 
-def profile(path: Callable[[], Any]) -> tuple[float, float]:
-    """The FLOPs of one call's library products, and its peak bytes beyond what was allocated."""
+class Peak:
+    """The most that the card has held since this was made, beyond what it held then."""
+
+    def __init__(self) -> None:
+        if GPU:
+            torch.cuda.reset_peak_memory_stats()
+            self._before = torch.cuda.memory_allocated()
+
+    def bytes(self) -> int:
+        return torch.cuda.max_memory_allocated() - self._before if GPU else 0
+
+
+def release() -> None:
+    """Give back the memory of the paths and graphs that are no longer referred to."""
     if GPU:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        allocator.release(DEVICE)
+
+
+def room() -> float:
+    """The bytes that the card has free."""
+    release()
+    return torch.cuda.mem_get_info()[0] if GPU else math.inf
+
+
+def profile(call: Callable[[], Any]) -> tuple[float, float]:
+    """The FLOPs of one call's library products, and its peak bytes beyond what was allocated."""
+    peak = Peak()
     with _Counter() as tally:
-        path()
-    return (
-        tally.flops,
-        torch.cuda.max_memory_allocated() - before if GPU else tally.peak,
-    )
+        call()
+    return tally.flops, peak.bytes() if GPU else tally.peak
+
+
+def replays_a_graph(call: Callable[[], Any]) -> bool:
+    """Makes the call, and says whether it replayed a CUDA graph.
+
+    A caller may keep the `replay` that it found at capture, so watch every call from the first.
+    """
+    replay, replayed = torch.cuda.CUDAGraph.replay, False
+
+    def watched(graph: torch.cuda.CUDAGraph) -> None:
+        nonlocal replayed
+        replayed = True
+        replay(graph)
+
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", watched):
+        call()
+    return replayed
 
 
 def watts(call: Callable[[], Any]) -> float | None:
     """The card's power over the second half of 0.6 s of calls; NVML updates slowly."""
-    if not GPU:
+    if not GPU or importlib.util.find_spec("pynvml") is None:
         return None
     samples, done = [], threading.Event()
 
@@ -99,17 +125,19 @@ def watts(call: Callable[[], Any]) -> float | None:
     thread = threading.Thread(target=sample)
     thread.start()
     end = time.perf_counter() + 0.6
-    while time.perf_counter() < end:
-        seconds(call, 4)
-    done.set()
-    thread.join()
+    try:
+        while time.perf_counter() < end:
+            seconds(call, 4)
+    finally:
+        done.set()
+        thread.join()
     return statistics.mean(samples[len(samples) // 2 :]) if samples else None
 
 
-def trace(case: Case, path: Path) -> None:
+def trace(calls: Mapping[str, Callable[[], Any]], path: Path) -> None:
     """A Chrome trace of one call of each path, each in a range that Nsight also shows."""
     with torch.profiler.profile(record_shapes=True) as profiler:
-        for name, call in case.paths.items():
+        for name, call in calls.items():
             with torch.profiler.record_function(name):
                 seconds(call)
     profiler.export_chrome_trace(str(path))

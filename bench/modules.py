@@ -3,191 +3,282 @@
 import copy
 import functools
 import itertools
+import pathlib
 import tempfile
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import skimage.data
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import uffc_fast as uf
-from bench.case import DEVICE, HALF, KERNELS, OURS, Case, Options, graphed, on
+from bench import agreement, stock
+from bench.case import (
+    DEVICE,
+    GPU,
+    KERNELS,
+    OURS,
+    PUBLISHED,
+    STOCK,
+    Case,
+    Options,
+    Path,
+    Shape,
+    Tensors,
+    on,
+    stateless,
+)
 from uffc_fast import ops
 from uffc_fast.data.batches import PhotoBatches
 from uffc_fast.data.crops import Augmentation
 from uffc_fast.data.folder import Files, find_images
 from uffc_fast.hardware import autocast
+from uffc_fast.models.blocks import FourierBlock
+from uffc_fast.models.generator import Generator
+from uffc_fast.models.priors import Priors
 from uffc_fast.ops import backends
 from uffc_fast.ops.primitives import Norm, Window
 
-DTYPE = getattr(torch, HALF)
 PRIMITIVES = (
-    *("spectrum_and_range", "skip_clip", "skip_clip_backward", "input_gradient"),
-    *(
-        "convolve",
-        "convolve_backward",
-        "batch_norm_relu",
-        "norm_relu_backward",
-        "relu_signs",
-        "gate",
-    ),
+    "spectrum_and_range",
+    "skip_clip",
+    "skip_clip_backward",
+    "input_gradient",
+    "convolve",
+    "convolve_backward",
+    "batch_norm_relu",
+    "norm_relu_backward",
+    "relu_signs",
+    "gate",
 )
-_HALF_TOLERANCE = 0.03
+_BRANCH_GAIN = 0.1
+# Gradients are scaled as for this many pixels, so that their sums stay within float16.
+_SEED_PIXELS = 2**14
 
 
 def _random(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.randn(shape, device=DEVICE, dtype=dtype)
 
 
-def primitive(options: Options, name: str) -> Case:
-    batch, channels = (1, 8) if options.small else (16, 192)
-    x, grad = _random(2, batch, 32, 32, channels, dtype=DTYPE)
-    y, logit, plain = (
-        _random(batch, 32, 17, 2 * channels, dtype=DTYPE),
-        _random(),
-        backends.primitives("torch", x, True),
-    )
+def _arguments(name: str, shape: Shape, channels: int, dtype: torch.dtype) -> tuple[Any, ...]:
+    batch, height, width = shape
+    x, grad = _random(2, batch, height, width, channels, dtype=dtype)
+    # Small enough that nothing is clipped, where rounding would decide which results are NaN.
+    y, grad_y = _random(2, batch, height, width // 2 + 1, 2 * channels, dtype=dtype) / 4
+    logit, plain = _random(), backends.primitives("torch", x, True)
     weight = _random(2 * channels, 3, 3, 2 * channels + 1).permute(0, 3, 1, 2) / 50
-    convolution = (weight, _random(32, 17), Window(dilation=2, rolled=True))
-    norm = Norm._make((*_random(4, channels).abs(), 1e-5))
+    convolution = (weight, _random(height, width // 2 + 1), Window(dilation=2, rolled=True))
+    gain, bias, mean, var = _random(4, channels)
+    norm = Norm(weight=gain, bias=bias, mean=mean, var=var.abs() + 0.5, eps=1e-5)
     arguments: dict[str, tuple[Any, ...]] = {
-        "spectrum_and_range": (x, DTYPE, 1.0),
-        "skip_clip": (y, x, plain.spectrum_and_range(x, DTYPE, 1)[1], logit, 1.0, True),
-        "skip_clip_backward": (grad, x, logit, True),
+        "spectrum_and_range": (x, dtype, 1.0),
+        "skip_clip": (y, x, plain.spectrum_and_range(x, dtype, 1)[1], logit, 1.0, True),
+        "skip_clip_backward": (grad, grad + x, logit, True),
         "input_gradient": (y, grad, x, _random(batch, 2), logit),
         "convolve": (y, *convolution, False),
-        "convolve_backward": (y.flip(1), y, *convolution, True, True),
-        "batch_norm_relu": (x, norm.weight, norm.bias, 1e-5, grad),
+        "convolve_backward": (grad_y, y, *convolution, True, True),
+        "batch_norm_relu": (x, norm.weight, norm.bias, norm.eps, grad),
         "norm_relu_backward": (grad, x, norm, True),
         "relu_signs": (x, grad),
         "gate": (grad, plain.relu_signs(x, None)[1]),
     }
-    args = arguments[name]
+    return arguments[name]
 
-    def path(backend: str) -> Tensor:
-        return tree_leaves(getattr(backends.primitives(backend, x, True), name)(*args))[0]
 
-    touched = [t for t in tree_leaves((args, getattr(plain, name)(*args))) if isinstance(t, Tensor)]
+def primitive(options: Options, shape: Shape, name: str) -> Case:
+    """One primitive, whose yardstick is the `torch` back end."""
+    channels = 8 if options.small else options.channels
+    given = _arguments(name, shape, channels, options.dtype)
+
+    def compute(backend: str, arguments: tuple[Any, ...] = given) -> Tensors:
+        results = getattr(backends.primitives(backend, arguments[0], True), name)(*arguments)
+        return {f"result {i}": t for i, t in enumerate(tree_leaves(results)) if t is not None}
+
+    def exact() -> Tensors:
+        wide = tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, given)
+        return compute("torch", tree_map_only(torch.dtype, lambda _: torch.float32, wide))
+
+    def path(backend: str) -> Path:
+        return stateless(functools.partial(compute, backend))
+
     products = {"convolve": 1, "convolve_backward": 2}.get(name, 0)
     return Case(
-        {b: graphed(functools.partial(path, b)) for b in ("torch", *KERNELS)},
-        _HALF_TOLERANCE,
-        flops=products * 2 * y.numel() * 18 * channels,
-        bytes=sum(t.nbytes for t in touched),
+        paths={backend: functools.partial(path, backend) for backend in ("torch", *KERNELS)},
+        exact=exact,
+        rounded=lambda: [compute("torch")],
+        flops=products * 2 * given[0].numel() * 18 * channels,
+        bytes=sum(
+            t.nbytes for t in tree_leaves((given, compute("torch"))) if isinstance(t, Tensor)
+        ),
     )
 
 
-def _both_ways(module: nn.Module, inputs: list[Tensor], precision: str) -> Callable[[], Tensor]:
-    leaves = [t for t in (*inputs, *module.parameters()) if t.requires_grad]
-    seeds: list[Tensor] = []
+@torch.no_grad()
+def tamed(network: nn.Module) -> None:
+    """Give random weights the manners of trained ones. Time does not depend on the values.
 
-    def path() -> Tensor:
-        with autocast(DEVICE, precision):
-            outputs = tree_leaves(module(*inputs))
-        if not seeds:
-            seeds.extend(torch.randn_like(out) for out in outputs)
-        torch.autograd.grad(outputs, leaves, seeds)
-        return outputs[-1].detach()
+    At full gain a stack of random blocks amplifies rounding until no result can be judged; and
+    FAR's scales start at zero, where its priors would go unchecked.
+    """
+    for module in network.modules():
+        if isinstance(module, FourierBlock):
+            module.second.local_norm.weight.fill_(_BRANCH_GAIN)
+            module.second.global_norm.weight.fill_(_BRANCH_GAIN)
+        elif isinstance(module, Priors):
+            for scales in module.parameters(recurse=False):
+                scales.fill_(_BRANCH_GAIN)
 
-    return path
+
+class _BothWays:
+    """Forward and backward through a copy of a module: every output and every gradient."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        inputs: Sequence[Tensor],
+        seeds: Sequence[Tensor],
+        precision: str,
+        layout: torch.memory_format,
+        compiler: stock.Compiler,
+    ) -> None:
+        self.module = copy.deepcopy(module).to(DEVICE, memory_format=layout)  # type: ignore[call-overload]
+        self._precision, self._seeds = precision, list(seeds)
+        if isinstance(self.module, Generator):  # it takes pixels, which have no gradient
+            self._forward = stock.compile_generator(self.module, compiler).__call__
+            self._inputs = list(inputs)
+        else:
+            self._forward, dtype = compiler(self.module.forward), getattr(torch, precision)
+            self._inputs = [
+                x.to(dtype, memory_format=layout, copy=True).requires_grad_() for x in inputs
+            ]
+        leaves = {f"input {i}": x for i, x in enumerate(self._inputs) if x.requires_grad}
+        leaves |= dict(self.module.named_parameters())
+        self._leaves = {f"gradient of {name}": leaf for name, leaf in leaves.items()}
+
+    def __call__(self) -> Tensors:
+        with autocast(DEVICE, self._precision):
+            outputs = tree_leaves(self._forward(*self._inputs))
+        for i, out in enumerate(outputs):  # on the first call only
+            if (self._seeds[i].dtype, self._seeds[i].stride()) != (out.dtype, out.stride()):
+                self._seeds[i] = out.new_empty_strided(out.shape, out.stride()).copy_(
+                    self._seeds[i]
+                )
+        grads = torch.autograd.grad(outputs, list(self._leaves.values()), self._seeds)
+        results = {f"output {i}": out.detach() for i, out in enumerate(outputs)}
+        return results | dict(zip(self._leaves, grads, strict=True))
+
+
+def _seed(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """An output's gradient. Part follows the input, as a loss's does: noise alone would cancel."""
+    seed = (like - like.mean()) / like.std() + torch.randn_like(like)
+    return (seed * min(1, _SEED_PIXELS / like[:, 0].numel())).to(dtype)
 
 
 def _module_case(
-    options: Options, module: nn.Module, inputs: list[Tensor], hidden: bool, tolerance: float
+    options: Options, module: nn.Module, inputs: Sequence[Tensor], ours: Sequence[str] = OURS
 ) -> Case:
-    """Forward and backward. `hidden` inputs are activations: they have a gradient and are half."""
+    tamed(module)
+    shaped_like_outputs = inputs[:1] if isinstance(module, Generator) else inputs
+    seeds = [_seed(x.float(), options.dtype) for x in shaped_like_outputs]
 
-    def prepared(
-        precision: str, layout: torch.memory_format
-    ) -> tuple[nn.Module, list[Tensor], str]:
-        dtype = getattr(torch, precision) if hidden else torch.float32
-        own = [t.to(dtype, memory_format=layout).detach().requires_grad_(hidden) for t in inputs]
-        return copy.deepcopy(module).to(DEVICE, memory_format=layout), own, precision  # type: ignore[call-overload]
+    def tuned(compiler: stock.Compiler = stock.eager) -> _BothWays:
+        return _BothWays(module, inputs, seeds, options.precision, torch.channels_last, compiler)
 
-    published = on("reference", _both_ways(*prepared("float32", torch.contiguous_format)))
-    paths = {"published": published}
-    for mode in ("eager", *options.modes):
-        stock, *rest = prepared(HALF, torch.channels_last)
-        if mode != "eager":
-            stock.compile(mode=mode, dynamic=False)
-        paths[f"stock {mode}"] = graphed(on("reference", _both_ways(stock, *rest)))  # type: ignore[arg-type]
-    for backend in OURS:
-        paths[backend] = graphed(on(backend, _both_ways(*prepared(HALF, torch.channels_last))))
+    def published() -> Path:
+        plain = _BothWays(module, inputs, seeds, "float32", torch.contiguous_format, stock.eager)
+        return stateless(on("reference", plain), graphs=False)
+
+    def path(backend: str, compiler: stock.Compiler = stock.eager, graphs: bool = GPU) -> Path:
+        return stateless(on(backend, tuned(compiler)), graphs)
+
+    def rounded() -> Iterator[Tensors]:
+        run = tuned()
+        return agreement.draws(on("reference", run), run.module.parameters(), options.precision)
+
+    paths: dict[str, Callable[[], Path]] = {PUBLISHED: published}
+    paths[f"{STOCK}eager"] = functools.partial(path, "reference")
+    paths |= {backend: functools.partial(path, backend) for backend in ours}
+    for name, compiler in options.compilers().items():
+        paths[name] = functools.partial(path, "reference", compiler)
     return Case(
-        paths, tolerance, counted=on("torch", _both_ways(*prepared(HALF, torch.channels_last)))
+        paths=paths,
+        exact=lambda: published().results(),
+        rounded=rounded,
+        counted=functools.partial(path, "torch", graphs=False),
     )
 
 
-def unit(options: Options, batch: int, height: int, width: int, kernel: int = 3) -> Case:
-    channels = 8 if options.small else 192
-    module, x = (
-        uf.UnbiasedFourierUnit(channels, (height, width), kernel),
-        _random(batch, channels, height, width),
-    )
-    case = _module_case(options, module, [x.relu()], True, _HALF_TOLERANCE)
-    case.bytes = 4 * x.numel() * DTYPE.itemsize + 3 * sum(p.nbytes for p in module.parameters())
+def _activation(options: Options, shape: Shape, channels: int) -> Tensor:
+    return _random(shape.batch, channels, shape.height, shape.width, dtype=options.dtype).relu()
+
+
+def unit(options: Options, shape: Shape, kernel: int = 3) -> Case:
+    channels = 8 if options.small else options.channels
+    module = uf.UnbiasedFourierUnit(channels, (shape.height, shape.width), kernel)
+    x = _activation(options, shape, channels)
+    case = _module_case(options, module, [x])
+    case.bytes = 4 * x.nbytes + 3 * sum(p.nbytes for p in module.parameters())
     return case
 
 
-def block(options: Options, batch: int) -> Case:
+def block(options: Options, shape: Shape) -> Case:
     width = 4 if options.small else 64
-    inputs = [_random(batch, n * width, 32, 32).relu() for n in (2, 6)]
-    return _module_case(
-        options, uf.create_model(width=width, blocks=1).blocks[0], inputs, True, _HALF_TOLERANCE
-    )
+    model = uf.create_model(width=width, blocks=1, position_size=(shape.height, shape.width))
+    inputs = [_activation(options, shape, streams * width) for streams in (2, 6)]
+    return _module_case(options, model.blocks[0], inputs)
 
 
-def photos(batch: int, size: int) -> tuple[Tensor, Tensor]:
-    """Real pixels, each image rolled its own way, and a box hole."""
+def photos(batch: int, size: int, width: int | None = None) -> tuple[Tensor, Tensor]:
+    """Real pixels, each image rolled its own way, and a box hole. Square, unless given `width`."""
+    height, width = size, width or size
     picture = torch.tensor(skimage.data.astronaut(), device=DEVICE).permute(2, 0, 1) / 255
-    tiled = picture.repeat(1, size // 512 + 1, size // 512 + 1)
+    tiled = picture.repeat(1, height // 512 + 1, width // 512 + 1)
     image = torch.stack(
-        [tiled.roll((37 * i, 91 * i), (1, 2))[:, :size, :size] for i in range(batch)]
+        [tiled.roll((37 * i, 91 * i), (1, 2))[:, :height, :width] for i in range(batch)]
     )
     mask = torch.zeros_like(image[:, :1])
-    mask[:, :, size // 4 : size * 2 // 3, size // 3 : size * 3 // 4] = 1
+    mask[:, :, height // 4 : height * 2 // 3, width // 3 : width * 3 // 4] = 1
     return image, mask
 
 
-def generator(options: Options, batch: int, size: int) -> Case:
-    model = uf.create_model(
-        "uffc", size=size, **({"width": 4, "blocks": 1} if options.small else {})
-    )
-    return _module_case(options, model, list(photos(batch, size)), False, 0.1)
+def generator(options: Options, shape: Shape) -> Case:
+    toy = {"width": 4, "blocks": 1} if options.small else {}
+    model = uf.create_model("uffc", size=max(shape.height, shape.width), **toy)
+    return _module_case(options, model, photos(*shape))
 
 
-def aggregation(options: Options, batch: int, size: int) -> Case:
-    """FAR's prior attention, forward and backward, both in the same precision."""
-    x = _random(batch, 8 if options.small else 512, size // 8, size // 8, dtype=DTYPE)
-    x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
-    attention, seed = _random(batch, 256, 256).mul(3).softmax(2), torch.randn_like(x)
+class _Aggregation(nn.Module):
+    def __init__(self, batch: int) -> None:
+        super().__init__()
+        self.attention = nn.Buffer(torch.randn(batch, 256, 256).mul(3).softmax(2))
 
-    def path() -> Tensor:
-        out = ops.aggregate(x, attention)
-        torch.autograd.grad(out, x, seed)
-        return out.detach()
-
-    paths = {"literal": graphed(on("reference", path)), "torch": graphed(on("torch", path))}
-    return Case(paths, _HALF_TOLERANCE, bytes=4 * x.nbytes, counted=on("torch", path))
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.aggregate(x, self.attention)
 
 
-def loader(options: Options, folder: Path | None, masks: str) -> Case:
-    """A hundred 256 px crops with masks, on one core."""
+def aggregation(options: Options, shape: Shape) -> Case:
+    """FAR's prior attention on the bottleneck, whose sides are multiples of 32."""
+    x = _activation(options, shape, 8 if options.small else 512)
+    case = _module_case(options, _Aggregation(shape.batch), [x], ours=["torch"])
+    case.bytes = 4 * x.nbytes
+    return case
+
+
+def loader(options: Options, shape: Shape, masks: str, folder: pathlib.Path | None) -> Case:
+    """A batch of square crops with masks, on one core. There is nothing to compare it with."""
     scratch = tempfile.TemporaryDirectory()
     if folder is None:
-        folder = Path(scratch.name)
+        folder = pathlib.Path(scratch.name)
         Image.fromarray(skimage.data.astronaut()[:321, :481]).save(folder / "a.jpg", quality=95)
-    count, steps = 2 if options.small else 100, itertools.count()
-    batches = PhotoBatches(
-        Files(folder, find_images(folder)), masks, Augmentation(), lambda _: 256, count, 0
-    )
+    files, steps = Files(folder, find_images(folder)), itertools.count()
+    batches = PhotoBatches(files, masks, Augmentation(), lambda _: shape.height, shape.batch, 0)
 
-    def path() -> Tensor:
+    def call() -> object:
         assert scratch  # kept alive by this closure
-        return batches[next(steps)][0].image[0]  # type: ignore[union-attr]
+        return batches[next(steps)]
 
-    return Case({"loader": path}, 0)
+    path = Path(call, results=dict, graphs=False)
+    return Case(paths={"loader": lambda: path}, exact=dict, rounded=list)

@@ -1,34 +1,9 @@
-"""The benchmarks' own logic, and the counts that are promises. Nothing here is timed."""
+"""The scripts that train and compare. Nothing here is timed."""
 
 import json
 
-import pytest
-import torch
-
-from bench import compare, counts, curves, measure, modules
-from bench.case import Case, Options
+from bench import compare, curves
 from support import TOY
-
-
-@pytest.mark.parametrize("batch", [1, 16])
-def test_launches(batch):
-    pytest.importorskip("triton")
-    launches = counts.unit_launches("triton", "bfloat16", batch, channels=8)
-    assert 8 <= launches["forward"] <= 12 and 12 <= launches["backward"] <= 20
-
-
-@pytest.mark.parametrize(("part", "mib"), [("unit", 1.5), ("generator", 120), ("resnet", 20)])
-def test_bytes_saved_for_backward(part, mib):
-    assert mib / 2 < counts.saved_by(part, "torch", "bfloat16") <= mib
-
-
-def test_a_path_that_disagrees_is_not_timed():
-    case = modules.unit(Options((), small=True), 1, 8, 8)
-    assert set(measure.verify(case)) >= {"published", "stock eager", "torch"}
-    right = case.paths["published"]
-    for wrong in (lambda: 1.1 * right(), lambda: torch.nan * right()):
-        with pytest.raises(measure.DisagreementError):
-            measure.verify(Case({"published": right, "wrong": wrong}, case.tolerance))
 
 
 def test_the_comparison_resumes(photos, tmp_path, monkeypatch):
