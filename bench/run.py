@@ -116,14 +116,15 @@ def _shrinking(
 
 def _calibrate(case: Case, entry: Entry) -> tuple[Case, agreement.Yardstick, float] | None:
     """The yardstick, and the memory to allow a path; None if the card has less."""
-    with _cudnn_benchmark(False):  # its trials take seconds, and would count in the peak
-        peak = measure.Peak()
-        with agreement.true_float32():
-            exact = case.exact()
-        need = _HEADROOM * peak.bytes()
-        if need > measure.room():
-            return None
-        return case, agreement.Yardstick(exact, case.rounded(), entry.options.precision), need
+    peak = measure.Peak()
+    # cuDNN's trials would count in the peak. They are skipped only here, with tf32 off: cuDNN
+    # keeps an untried choice for good, and no path that is timed may inherit one.
+    with _cudnn_benchmark(False), agreement.true_float32():
+        exact = case.exact()
+    need = _HEADROOM * peak.bytes()
+    if need > measure.room():
+        return None
+    return case, agreement.Yardstick(exact, case.rounded(), entry.options.precision), need
 
 
 class _Stopwatch:
@@ -206,8 +207,7 @@ def _work(case: Case, precision: str) -> Record:
     """What one call has to do, and the most that this machine can."""
     flops, peak = case.flops, None
     if case.counted is not None:
-        with _cudnn_benchmark(False):
-            flops, peak = measure.profile(case.counted().call)
+        flops, peak = measure.profile(case.counted().call)
     if not (flops or case.bytes):
         return {}
     measure.release()

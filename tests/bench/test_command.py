@@ -84,6 +84,20 @@ def test_a_check_that_zeros_would_pass_fails_the_run(monkeypatch, tmp_path):
     assert status == 1 and record["blind_spots"] == list(_RIGHT)
 
 
+def test_cudnn_tries_its_algorithms_for_every_shape_that_is_timed(monkeypatch, tmp_path):
+    seen = []
+
+    def look():
+        seen.append(torch.backends.cudnn.benchmark)
+        return _RIGHT
+
+    path = Path(lambda: look() and 1.0, look, graphs=False)
+    case = Case({"torch": lambda: path}, lambda: _RIGHT, lambda: [look()], counted=lambda: path)
+    entry = suites.Entry("unit", lambda *_: case, Shape(1, 8, 8), Options("float32"))
+    assert _run(monkeypatch, tmp_path, [entry])[0] == 0
+    assert seen and all(seen)
+
+
 def test_a_path_is_checked_once_it_is_a_graph(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
     calls = []
