@@ -18,7 +18,7 @@ bench: $(VENV)/.installed-test
 
 # With the Python that is already there: it installs and fetches nothing.
 gpu-check:
-	$(PYTHON) -m bench.check
+	$(PYTHON) -m bench.check $(ARGS)
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

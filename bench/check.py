@@ -1,148 +1,192 @@
-"""The whole GPU check in one command, with no network: python -m bench.check [--out DIR]
+"""The whole GPU check in one command, with no network, sized to the card.
 
-It builds the extension, runs the equivalence tests (the extension's also under
-compute-sanitizer), trains under memory caps, and runs the benchmarks, the headline ones first,
-until the time is up. With no GPU it rehearses the same stages at toy sizes.
+It builds the extension, runs the equivalence tests (the extension's also under compute-sanitizer),
+trains under memory caps, trains and inpaints through the command on each back end, and times the
+headline cases. It ends with a table to paste into a report. With no GPU it rehearses at toy sizes.
 """
 
 import argparse
+import fnmatch
+import importlib.util
 import json
+import math
 import os
 import shutil
-import subprocess
 import sys
+import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from bench.report import report
-from uffc_fast.hardware import pick_device
-from uffc_fast.ops.diagnosis import diagnose, machine
+from bench import jobs, report, steps
+from bench.case import DEVICE, GPU
+from bench.jobs import Job, Result, Room
+from uffc_fast.ops import backends
+from uffc_fast.ops.diagnosis import machine
+from uffc_fast.training.allocator import GIB
 
-ROOT = Path(__file__).parents[1]
-GPU = torch.cuda.is_available()
 _PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-_HEADLINE = "16-32-32 or (step and 256-uffc)"
+_BENCH = [sys.executable, "-m", "bench"]
+_PRIMITIVES = "tests/kernels/test_primitives.py"
+_TESTS = {
+    "primitives": _PRIMITIVES,
+    "composed": "tests/kernels/test_composed.py",
+    "auto": "tests/ops/test_auto.py",
+    "training": "tests/training/test_gpu.py",
+}
+_OLD_CARD = ["precision=float16", "backend=torch"]
+# The rows of docs/high-resolution.md: size, batch, budget and settings.
+_BUDGETS = {
+    "1024x4": (1024, 4, 8, []),
+    "2048x1": (2048, 1, 8, _OLD_CARD),
+    "512x4": (512, 4, 4, _OLD_CARD),
+    "far-1024x2": (1024, 2, 8, ["preset=uffc-far"]),
+}
+_NOMINAL = 0.9  # a card sold as 8 GB has at least this share of 8 GiB
+_UNCAPPED_REFERENCE_GIB = 32  # what `reference` needs at 1024 px x 4
 
 
-class Stages:
-    def __init__(self, out: Path, seconds: float) -> None:
-        self.out, self.deadline = out, time.monotonic() + seconds
-        self.results: dict[str, str] = {}
-
-    def run(self, name: str, command: list[str], limit: float = 3600, **environment: str) -> None:
-        start = time.monotonic()
-        seconds = max(1, min(limit, self.deadline - start))
-        with (self.out / f"{name}.log").open("w") as log:
-            status = subprocess.run(
-                ["timeout", "--signal=KILL", str(seconds), *command],  # it kills the children too
-                cwd=ROOT,
-                env=os.environ | environment,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                check=False,
-            ).returncode
-        took = time.monotonic() - start
-        state = "passed" if status == 0 else "out of time" if took >= seconds else "FAILED"
-        self.results[name] = f"{state} ({took:.0f} s)"
-        print(f"{name}: {self.results[name]}", flush=True)
+def _module(name: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", f"bench.{name}", *map(str, arguments)]
 
 
-def _proofs(stages: Stages, bench: list[str]) -> None:
-    """Nothing here is timed, so on a GPU it all runs at once."""
-    workers = ["-n", "6"] if GPU else []
-    tests = [
-        "tests/kernels/test_primitives.py",
-        "tests/kernels/test_composed.py",
-        "tests/ops/test_auto.py",
-        "tests/training/test_gpu.py",
+def proofs(total_gib: float, photos: list[str]) -> tuple[list[Job], dict[str, Result]]:
+    """The jobs that time nothing, for a card of that size, and those that it cannot run."""
+    found, skipped = [], {}
+
+    def add(job: Job, obstacle: str | None = None) -> None:
+        if job.gib * _NOMINAL > total_gib:
+            obstacle = f"it needs a card of {job.gib:g} GiB"
+        if obstacle:
+            skipped[job.name] = Result("skipped", detail=obstacle)
+        else:
+            found.append(job)
+
+    no_nvcc = None if shutil.which("nvcc") else "nvcc is not on the PATH"
+    add(Job("build", [sys.executable, "setup.py", "build_ext", "--inplace"]), no_nvcc)
+    for part in steps.PARTS:  # these fill the compiler's cache for the stock baselines
+        command = [*_BENCH, "step", "-k", "headline", "--modes=default", "--compile-only", part]
+        add(Job(f"compile-{part}", command, gib=4))
+    command = [*_BENCH, "unit", "inference", "-k", "headline", "--modes=default", "--compile-only"]
+    add(Job("compile-inference", command, gib=2))
+    for name, (size, batch, gib, settings) in _BUDGETS.items():
+        command = _module("memory", size, batch, "--memory", gib, "--set", *settings)
+        add(Job(f"memory-{name}", command, gib=gib, after=None if settings else "build"))
+    small = ["batch=4", "memory=4"]
+    add(Job("commands-256", _module("commands", *photos, "--set", *small), gib=4, after="build"))
+    large = _module("commands", *photos, "--set", "size=1024", "batch=4", "memory=8", "steps=6")
+    add(Job("commands-1024", large, gib=_UNCAPPED_REFERENCE_GIB, after="build"))
+    for name, path in _TESTS.items():
+        add(Job(f"tests-{name}", [*_PYTEST, path], gib=2, after="build"))
+    no_sanitizer = None if shutil.which("compute-sanitizer") else "compute-sanitizer is missing"
+    for tool in ("memcheck", "racecheck"):
+        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        command += ["--kernel-name", "kns=uffc", *_PYTEST, _PRIMITIVES]
+        command += ["-k", "test_convolution and cuda and not 384"]
+        add(Job(tool, command, gib=2, after="build"), no_nvcc or no_sanitizer)
+    return found, skipped
+
+
+def _rehearsals(photos: list[str]) -> list[Job]:
+    toy = ["preset=tiny", "size=32", "batch=2", "steps=2"]
+    return [
+        Job("memory-64x2", _module("memory", 64, 2, "--memory", 2, "--set", "preset=tiny")),
+        Job("commands-32", _module("commands", *photos, "--set", *toy)),
+        Job("tests-primitives", [*_PYTEST, _PRIMITIVES]),
     ]
-    jobs = {"tests": [*_PYTEST, *workers, *tests]}
-    memory = [sys.executable, "-m", "bench.memory"]
-    if GPU:
-        for tool in ("memcheck", "racecheck"):
-            sanitizer = [
-                "compute-sanitizer",
-                "--tool",
-                tool,
-                "--error-exitcode",
-                "1",
-                "--kernel-name",
-                "kns=uffc",
-            ]
-            jobs[tool] = [
-                *sanitizer,
-                *_PYTEST,
-                tests[0],
-                "-k",
-                "test_convolution and cuda and not 384",
-            ]
-        old_card = ["--set", "precision=float16", "backend=torch"]
-        for size, batch, gib, more in [
-            (1024, 4, 8, []),
-            (2048, 1, 8, old_card),
-            (512, 4, 4, old_card),
-        ]:
-            jobs[f"memory-{size}"] = [*memory, str(size), str(batch), "--memory", str(gib), *more]
-        # Fills the compiler's cache for the stock baselines.
-        jobs["warm-up"] = [
-            *bench,
-            "-k",
-            _HEADLINE,
-            "--rounds=1",
-            "--out",
-            str(stages.out / "warm-up"),
-        ]
-        if not shutil.which("compute-sanitizer"):
-            stages.results["compute-sanitizer"] = "FAILED (not on the PATH)"
-            del jobs["memcheck"], jobs["racecheck"]
-    else:
-        jobs["memory"] = [*memory, "64", "2", "--memory", "2", "--set", "preset=tiny"]
-    # Verdicts reached on a crowded card must not outlive this stage.
-    cache = {"XDG_CACHE_HOME": str(stages.out.resolve() / "cache")}
-    with ThreadPoolExecutor(len(jobs) if GPU else 1) as pool:
-        list(
-            pool.map(
-                lambda job: stages.run(job[0], job[1], 210 if GPU else 3600, **cache), jobs.items()
+
+
+def _timings(out: Path, everything: bool) -> list[Job]:
+    options = ["--modes=default"] if GPU else ["--modes=", "--small", "--rounds=1"]
+    command = [*_BENCH, *options, "--out", str(out), "-k"]
+    found = [Job("speed-headline", [*command, "headline"])]
+    return found + [Job("speed-rest", [*command, "not headline"])] * everything
+
+
+def _records(log: Path) -> list[dict[str, Any]]:
+    lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+    return [json.loads(line) for line in lines if line.startswith('{"case"')]
+
+
+def _detail(name: str, log: Path) -> str:
+    """What a job found, in a few words."""
+    if name.startswith("memory"):
+        return "; ".join(
+            f"peak {r['peak GiB']} of {r['budget GiB']} GiB, {r['retreats']} retreats, "
+            f"{r['seconds']} s a step"
+            for r in _records(log)
+        )
+    if name.startswith("commands"):
+        return "; ".join(
+            "{back end}: losses within {gap at the first step:.2%}, "
+            "fill {dB from reference's fill:.0f} dB".format_map(record)
+            for record in _records(log)
+        )
+    lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+    return next((line.split(" in ")[0] for line in reversed(lines) if " passed" in line), "")
+
+
+def table(results: dict[str, Result], out: Path) -> str:
+    """The machine, each check and each timing, in Markdown. Compiling shows only if it failed."""
+    lines = ["; ".join(machine(DEVICE).values()), "", "| Check | Result | |", "|---|---|---|"]
+    for name, result in sorted(results.items()):
+        if not (name.startswith("compile") and result.state == "passed"):
+            detail = result.detail or _detail(name, out / f"{name}.log")
+            lines.append(f"| {name} | {result.state} | {detail} |")
+    if records := report.read(out):
+        lines += ["", report.table(report.rows(records))]
+    return "\n".join(lines)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench.check",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("results/check"), help="for logs and records")
+    add("--seconds", type=float, default=math.inf, help="stop what is unfinished by then")
+    add("--only", nargs="+", default=["*"], metavar="NAME", help="such as build 'memory-*'")
+    add("--all", action="store_true", help="time every case, not only the headline ones")
+    add("--photos", type=Path, help="for the commands to train on; by default scikit-image's")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    if missing := [n for n in ("pytest", "timm") if importlib.util.find_spec(n) is None]:
+        sys.exit(f'The check needs {" and ".join(missing)}: pip install -e ".[bench]"')
+    out, deadline = args.out.resolve(), time.monotonic() + args.seconds
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "speed.jsonl").unlink(missing_ok=True)
+    photos = ["--photos", str(args.photos.resolve())] if args.photos else []
+    free, total = torch.cuda.mem_get_info() if GPU else (0, 0)
+    untimed, results = proofs(total / GIB, photos) if GPU else (_rehearsals(photos), {})
+
+    def wanted(name: str) -> bool:
+        return any(fnmatch.fnmatch(name, pattern) for pattern in args.only)
+
+    results = {name: result for name, result in results.items() if wanted(name)}
+    environment = {"UFFC_REQUIRE_CUDA": "1", "UFFC_ARCHITECTURES": str(backends.capability(DEVICE))}
+    stages = [(untimed, os.cpu_count() or 1), (_timings(out, args.all), 1)]
+    for stage, cores in stages:
+        # `auto`'s verdicts stay out of the user's cache, and a crowded card's out of the timings.
+        with tempfile.TemporaryDirectory() as cache:
+            results |= jobs.run(
+                [job for job in stage if wanted(job.name)],
+                Room(free / GIB, cores),
+                out,
+                deadline,
+                environment | {"UFFC_CACHE": cache},
             )
-        )
-    shutil.rmtree(cache["XDG_CACHE_HOME"], ignore_errors=True)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "results/check")))
-    parser.add_argument("--seconds", type=float, default=460 if GPU else 3600)
-    args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    stages, device = Stages(args.out.resolve(), args.seconds), pick_device()
-    architecture = "{}{}".format(*torch.cuda.get_device_capability()) if GPU else "90"
-    build = [sys.executable, "setup.py", "build_ext", "--inplace"]
-    stages.run("build", build, UFFC_REQUIRE_CUDA="1", UFFC_ARCHITECTURES=architecture)
-    bench = [
-        sys.executable,
-        "-m",
-        "bench",
-        *(["--modes=default"] if GPU else ["--small", "--modes=", "--rounds=1"]),
-    ]
-    _proofs(stages, bench)
-    bench += ["--out", str(stages.out)]
-    stages.run("speed-headline", [*bench, "-k", _HEADLINE])
-    rest = f"not ({_HEADLINE})" if GPU else "not (unit or 256-uffc)"
-    stages.run("speed-rest", [*bench, "-k", rest])
-    (args.out / "check.json").write_text(
-        json.dumps(diagnose(device) | {"stages": stages.results}, indent=1)
-    )
-    print(report(args.out), json.dumps(machine(device) | stages.results, indent=1), sep="\n")
-    optional = ("speed-rest", "warm-up")
-    return int(
-        any(
-            r.startswith("FAILED") or (r.startswith("out") and n not in optional)
-            for n, r in stages.results.items()
-        )
-    )
+            for verdicts in Path(cache).glob("verdicts*"):
+                shutil.copy(verdicts, out / "verdicts.json")
+    (out / "check.md").write_text(text := table(results, out) + "\n", encoding="utf-8")
+    print(f"\n{text}\nThe logs and this table are in {args.out}.")
+    return int(any(result.state not in ("passed", "skipped") for result in results.values()))
 
 
 if __name__ == "__main__":

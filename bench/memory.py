@@ -39,7 +39,8 @@ def measure(settings: dict[str, Any], photos: Path | None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name, backends.tuning():
         scratch = Path(name)
         photos = photos or sample_photos(scratch / "photos")
-        uf.train(photos, scratch / "run", **(settings | random_networks(config, scratch)))
+        settings.update(random_networks(config, scratch))
+        uf.train(photos, scratch / "run", **settings)
         log = [json.loads(line) for line in (scratch / "run" / LOG).read_text().splitlines()]
     steps = [record for record in log if "images_per_second" in record]
     said = [record.getMessage() for record in messages.buffer]

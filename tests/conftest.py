@@ -28,7 +28,10 @@ def backend(request, monkeypatch):
     from uffc_fast.ops import backends
 
     pytest.importorskip("triton")
-    if request.param == "cuda" and not torch.cuda.is_available():
+    if torch.cuda.is_available():
+        if obstacle := backends.obstacle(request.param, torch.device("cuda", 0)):
+            pytest.skip(obstacle)
+    elif request.param == "cuda":
         module = request.getfixturevalue("host_extension")
         monkeypatch.setattr(backends, "extension", lambda: module)
     torch.backends.cudnn.allow_tf32 = False

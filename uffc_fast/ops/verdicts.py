@@ -30,8 +30,9 @@ class Verdicts:
         for pattern in ("kernels/*.py", "ops/*.py", "_cuda*"):
             for source in sorted(package.glob(pattern)):
                 digest.update(source.read_bytes())
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        return cls(cache / "uffc-fast" / f"verdicts-{digest.hexdigest()[:16]}.json")
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folder = Path(os.environ.get("UFFC_CACHE") or caches / "uffc-fast")
+        return cls(folder / f"verdicts-{digest.hexdigest()[:16]}.json")
 
     def _read(self) -> dict[str, list[str]]:
         try:
