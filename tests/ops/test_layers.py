@@ -13,7 +13,17 @@ from uffc_fast.ops.primitives import Window
 from uffc_fast.ops.tally import Tally
 
 
+class OnTheFastPath(torch.nn.Module):
+    def __init__(self, conv):
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, x):
+        return ops.convolve(x, self.conv)
+
+
 def compare(conv, x, tolerance, autocast=None):
+    conv = OnTheFastPath(conv)
     grad = torch.randn_like(conv(x))
     ours = differentiate(conv, x, grad, "torch", autocast)
     assert_all_close(ours, differentiate(conv.double(), x.double(), grad, "reference"), tolerance)

@@ -110,11 +110,14 @@ def test_compiles_as_one_graph(make):
         assert_all_close(differentiate(twin, x, grad, "torch"), expected, 1e-5)
 
 
-def test_a_second_derivative_is_refused():
-    x = torch.randn(1, 2, 4, 4, requires_grad=True)
-    (grad,) = torch.autograd.grad(uf.UnbiasedFourierUnit(2)(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="once_differentiable"):
-        grad.sum().backward()
+@pytest.mark.parametrize("make", [uf.UnbiasedFourierUnit, FourierUnit])
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_second_derivative_is_refused_and_the_reference_has_one(make, power):
+    unit, x = make(2).double(), torch.randn(1, 2, 4, 4, dtype=torch.float64, requires_grad=True)
+    with pytest.raises(uf.BackendError, match="reference"):
+        torch.autograd.grad(unit(x).pow(power).sum(), x, create_graph=True)
+    with uf.use_backend("reference"):
+        assert torch.autograd.gradgradcheck(lambda x: unit(x).pow(power), x)
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 2, 8), (1, 2, 8, 3), (1, 3, 8, 8), (2, 8, 8)])

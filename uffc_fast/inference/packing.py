@@ -4,12 +4,27 @@ import copy
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from uffc_fast.models.blocks import FourierLayer
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.layers import ConvNormRelu, Upsample
 from uffc_fast.models.units import FourierUnit, UnbiasedFourierUnit
-from uffc_fast.ops.layers import Shift
+from uffc_fast.ops.calling import is_plain
+from uffc_fast.ops.layers import Shift, is_plain_norm, window_of
+
+_FOLDED = ("conv", "from_local", "global_to_local", "expand", "norm", "local_norm", "global_norm")
+
+
+def can_pack(model: Generator) -> bool:
+    """False if a hook, a parametrisation or a replaced layer would go astray in a packed copy."""
+    for module in model.modules():
+        layers = [child for name, child in module.named_children() if name in _FOLDED]
+        if not all(window_of(layer) or is_plain_norm(layer) for layer in layers):
+            return False
+        if not is_plain(module, type(module)) or is_parametrized(module):
+            return False
+    return True
 
 
 @torch.no_grad()
@@ -34,6 +49,7 @@ def packed(model: Generator, dtype: torch.dtype) -> Generator:
             rescale(module.conv, fold(module, "norm"))
         elif isinstance(module, Upsample):
             rescale(module.conv, fold(module, "norm", module.conv.bias).transpose(0, 1))
+            module.conv.bias = None
         elif isinstance(module, FourierLayer):
             local, global_ = fold(module, "local_norm"), fold(module, "global_norm")
             rescale(module.from_local, torch.cat((local, global_)))

@@ -1,7 +1,6 @@
 """Running a generator on one picture of any size."""
 
-import contextlib
-from collections.abc import Iterator
+import threading
 from typing import Any, get_args
 
 import torch
@@ -10,9 +9,10 @@ from torch import Tensor
 from uffc_fast.errors import InputError
 from uffc_fast.graphs import Graphed
 from uffc_fast.hardware import Precision, autocast, fastest_precision
-from uffc_fast.inference.packing import packed
+from uffc_fast.inference.packing import can_pack, packed
 from uffc_fast.models.config import MIN_SIDE, STRIDE
 from uffc_fast.models.generator import Generator
+from uffc_fast.models.layers import evaluating
 
 # Pictures of one size before its graph is captured, which costs about as much as three more.
 _GRAPH_PATIENCE = 4
@@ -31,18 +31,6 @@ def choose_precision(model: Generator, device: torch.device, asked: str | None) 
             f"precision must be one of {', '.join(get_args(Precision))}, not {asked!r}"
         )
     return asked
-
-
-@contextlib.contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    modes = [module for module in model.modules() if module.training]
-    for module in modes:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in modes:
-            module.training = True
 
 
 def padded_side(side: Any) -> Any:
@@ -67,17 +55,26 @@ class Runner:
         """With `pack` it runs a faster copy, which no longer follows `model`'s weights."""
         self._like = next(model.parameters()).new_empty(0)
         self.precision = choose_precision(model, self._like.device, precision)
-        self.model = packed(model, getattr(torch, self.precision)) if pack else model
-        self._graphed = Graphed(self._complete, _GRAPH_PATIENCE) if self._like.is_cuda else None
+        self.model = evaluating(model)
+        if pack and can_pack(model):
+            self.model = packed(model, getattr(torch, self.precision))
+        self._graph_lock = threading.Lock()  # a graph has one set of inputs and outputs
+        self._graphed = None
+        if self._like.is_cuda and can_pack(model):  # a replay would call no hook
+            self._graphed = Graphed(self._complete, _GRAPH_PATIENCE)
 
     def _complete(self, image: Tensor, mask: Tensor, _: None = None) -> Tensor:
-        with evaluating(self.model), autocast(image.device, self.precision):
+        with autocast(image.device, self.precision):
             return self.model.complete(image, mask)
 
     def __call__(self, image: Tensor, hole: Tensor) -> Tensor:
         padded, mask = (mirrored(t.to(self._like)) for t in (image[None], hole[None, None]))
         with torch.no_grad(), torch.cuda.device(padded.device if padded.is_cuda else -1):
-            result = (self._graphed or self._complete)(padded, mask)
+            if self._graphed is None:
+                result = self._complete(padded, mask)
+            else:
+                with self._graph_lock:
+                    result = self._graphed(padded, mask)
         result = result[0, :, : hole.shape[0], : hole.shape[1]].float().cpu()
         if not result.isfinite().all():
             raise InputError(f"the model's output is not finite in {self.precision}")

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from uffc_fast.models.generator import Encoder
 from uffc_fast.models.mae import Mae, normalise
 from uffc_fast.models.resnet import FrozenResNet
+from uffc_fast.ops.calling import first_order
 from uffc_fast.ops.primitives import wide
 
 
@@ -22,7 +22,7 @@ class _MeanSquare(torch.autograd.Function):
         return x.to(wide(x.dtype), copy=True).square_().mean()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
         return x * (grad * (2 / x.numel()))

@@ -48,14 +48,12 @@ class FourierLayer(nn.Module):
         global_: Tensor | Activation,
         skips: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> tuple[Activation, Activation]:
-        to_local, to_global = self.from_local(local).split(self.widths, dim=1)
+        to_local, to_global = ops.convolve(local, self.from_local).split(self.widths, dim=1)
         h = self.reduce(global_).value
-        return (
-            ops.norm_relu(self.global_to_local(global_).add_(to_local), self.local_norm, skips[0]),
-            ops.norm_relu(
-                self.expand(h + self.unit(h)).add_(to_global), self.global_norm, skips[1]
-            ),
-        )
+        to_local = ops.convolve(global_, self.global_to_local, plus=to_local)
+        new_local = ops.norm_relu(to_local, self.local_norm, skips[0])
+        to_global = ops.convolve(h + self.unit(h), self.expand, plus=to_global)
+        return new_local, ops.norm_relu(to_global, self.global_norm, skips[1])
 
 
 class FourierBlock(nn.Module):

@@ -17,7 +17,6 @@ from uffc_fast.models.layers import Conv, ConvNormRelu, Upsample
 from uffc_fast.models.mae import Mae
 from uffc_fast.models.priors import Frozen, Priors
 from uffc_fast.ops import Activation
-from uffc_fast.ops.primitives import wide
 
 
 class Encoder(nn.Module):
@@ -43,9 +42,7 @@ class Decoder(nn.Module):
         self.head = Conv(width, 3, 7, bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = self.head(self.stages(x)).contiguous()
-        assert self.head.bias is not None
-        return torch.sigmoid(logits.to(wide(logits.dtype)) + self.head.bias[:, None, None])
+        return torch.sigmoid(ops.convolve(self.stages(x), self.head, widen=True).contiguous())
 
 
 class Generator(nn.Module):

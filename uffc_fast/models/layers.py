@@ -1,6 +1,6 @@
 """The convolution and the normalisation that every part of the generator is made of."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -8,18 +8,25 @@ from torch import Tensor, nn
 from uffc_fast import ops
 from uffc_fast.ops import Activation
 
+Module = TypeVar("Module", bound=nn.Module)
+
 
 class Conv(nn.Conv2d):
-    """Reflect-padded. A bias is left to the caller, who can fold it into the next operation."""
+    """Reflect-padded and channels-last. `ops.convolve` runs it on the fast path."""
 
     def __init__(
         self, inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = False
     ) -> None:
-        super().__init__(inputs, outputs, kernel, stride, kernel // 2, 1, 1, bias, "reflect")
+        super().__init__(
+            inputs,
+            outputs,
+            kernel,
+            stride,
+            padding=kernel // 2,
+            bias=bias,
+            padding_mode="reflect" if kernel > 1 else "zeros",  # reflecting by 0 would still copy
+        )
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def forward(self, x: Tensor | Activation) -> Tensor:
-        return ops.convolve(x, self.weight, self.stride[0])
 
 
 class BatchNorm(nn.BatchNorm2d):
@@ -40,7 +47,7 @@ class ConvNormRelu(nn.Module):
         self.norm = BatchNorm(outputs)
 
     def forward(self, x: Tensor | Activation, residual: Tensor | None = None) -> Activation:
-        return ops.norm_relu(self.conv(x), self.norm, residual)
+        return ops.conv_norm_relu(x, self.conv, self.norm, residual)
 
 
 class Upsample(nn.Module):
@@ -51,5 +58,18 @@ class Upsample(nn.Module):
         self.norm = BatchNorm(outputs)
 
     def forward(self, x: Tensor | Activation) -> Activation:
-        y = ops.convolve(x, self.conv.weight, transposed=True)
-        return ops.norm_relu(y, self.norm, offset=self.conv.bias)
+        return ops.conv_norm_relu(x, self.conv, self.norm)
+
+
+def evaluating(module: Module) -> Module:
+    """A view of `module` in evaluation mode, with the same tensors and hooks.
+
+    Switching the module itself would disturb any other thread that uses it.
+    """
+    view = object.__new__(type(module))
+    vars(view).update(vars(module), training=False, _compiled_call_impl=None)
+    view._modules = {
+        name: None if child is None else evaluating(child)
+        for name, child in module._modules.items()
+    }
+    return view

@@ -1,6 +1,7 @@
 """Prior features and prior attention from a frozen MAE (Cao, Dong and Fu, ECCV 2022)."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -18,13 +19,18 @@ from uffc_fast.ops import Activation
 
 
 class Frozen:
-    """Holds the MAE outside the module tree: it is not saved, trained or copied with a model."""
+    """Holds the MAE outside the module tree: it is not saved or trained with a model."""
 
     def __init__(self) -> None:
         self.mae: Mae | None = None
 
     def __deepcopy__(self, _: Any) -> "Frozen":
-        return self
+        """A copy shares the weights' memory, but is moved and cast on its own."""
+        twin = Frozen()
+        if self.mae is not None:
+            shared = {id(p): nn.Parameter(p.data, p.requires_grad) for p in self.mae.parameters()}
+            twin.mae = copy.deepcopy(self.mae, shared)
+        return twin
 
     @torch.no_grad()
     def look(
@@ -51,9 +57,7 @@ class GatedUpsample(nn.Module):
         self.norm = BatchNorm(outputs)
 
     def forward(self, x: Tensor | Activation) -> Activation:
-        assert self.conv.bias is not None
-        y = ops.convolve(x, self.conv.weight, transposed=True)
-        y = y.add_(self.conv.bias.to(y.dtype)[:, None, None])
+        y = ops.convolve(x, self.conv)
         return ops.norm_relu(F.glu(y.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), self.norm)
 
 

@@ -82,4 +82,4 @@ class FourierUnit(nn.Module):
         self.norm = BatchNorm(2 * channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.ffc_unit(x, self.conv.weight, self.norm)
+        return ops.ffc_unit(x, self.conv, self.norm)

@@ -4,13 +4,14 @@ from uffc_fast.ops.aggregate import aggregate
 from uffc_fast.ops.backends import use_backend
 from uffc_fast.ops.ffc import ffc_unit
 from uffc_fast.ops.frozen import frozen_convolve
-from uffc_fast.ops.layers import Activation, convolve, norm_relu, value
+from uffc_fast.ops.layers import Activation, conv_norm_relu, convolve, norm_relu, value
 from uffc_fast.ops.recompute import recomputed
 from uffc_fast.ops.unit import unbiased_unit
 
 __all__ = [
     "Activation",
     "aggregate",
+    "conv_norm_relu",
     "convolve",
     "ffc_unit",
     "frozen_convolve",

@@ -6,6 +6,7 @@ import importlib
 import os
 import shutil
 import sysconfig
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -27,23 +28,36 @@ _OLDEST_CARD = 75  # T4 and RTX 20
 
 # Process-wide, since autograd recomputes blocks on threads of its own.
 _current = "auto"
+_requests: dict[object, str] = {}
+_lock = threading.Lock()
 _library: Primitives = TORCH
 _workload = Workload()
+
+
+def _request(ticket: object, name: str | None) -> None:
+    """Add a request or withdraw it. The latest holds, in whatever order threads leave theirs."""
+    global _current  # noqa: PLW0603
+    with _lock:
+        if name is None:
+            del _requests[ticket]
+        else:
+            _requests[ticket] = name
+        _current = next(reversed(_requests.values()), "auto")
 
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run the enclosed forward passes, and later their backward passes, on one back end."""
-    global _current  # noqa: PLW0603
     if name not in BACKENDS:
         raise BackendError(f"unknown back end {name!r}; choose from {', '.join(BACKENDS)}")
     if name in KERNEL_BACKENDS:
         _load(name, pick_device())
-    previous, _current = _current, name
+    ticket = object()
+    _request(ticket, name)
     try:
         yield
     finally:
-        _current = previous
+        _request(ticket, None)
 
 
 @contextlib.contextmanager

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from uffc_fast.errors import BackendError
 from uffc_fast.ops import backends
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,6 +19,41 @@ _LIBRARY = torch.library.Library("uffc", "DEF")
 def literal() -> bool:
     """Whether a layer should use the stock operations. A compiler fuses those by itself."""
     return backends.current() == "reference" or torch.compiler.is_compiling()
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` would run `kind`'s own forward and nothing else.
+
+    Only then may the fast path read its weights instead of calling it.
+    """
+    replaced = type(module).forward is not kind.forward or "forward" in vars(module)
+    hooked = (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or nn.modules.module._has_any_global_hook()
+    )
+    return not (replaced or hooked)
+
+
+def first_order(backward: Function) -> Function:
+    """Make a backward pass refuse `create_graph=True`.
+
+    `once_differentiable` is not enough: where the incoming gradient is a constant, as in a gradient
+    penalty, it lets the second derivative come out as zero.
+    """
+
+    @functools.wraps(backward)
+    def checked(ctx: Any, *grads: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise BackendError(
+                "the fast path has no second derivative; run the forward pass inside "
+                "`uffc_fast.use_backend('reference')`"
+            )
+        return backward(ctx, *grads)
+
+    return cast(Function, checked)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

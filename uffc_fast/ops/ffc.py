@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from uffc_fast.ops import backends, reference
-from uffc_fast.ops.calling import compute_dtype, needs_grad, opaque, spectrum_unit
-from uffc_fast.ops.layers import Shift, convolve, norm_relu
+from uffc_fast.ops.calling import compute_dtype, first_order, needs_grad, opaque, spectrum_unit
+from uffc_fast.ops.layers import Shift, convolve, is_plain_norm, norm_relu, window_of
 from uffc_fast.ops.primitives import nchw, nhwc
 
 
@@ -49,17 +48,19 @@ class _Transform(torch.autograd.Function):
         return _transform(ctx.backend, x, inverse, width, dtype, scale, False, training).detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = _transform(ctx.backend, grad.contiguous(), *ctx.adjoint)
         return grad_x, None, None, None, None, None
 
 
-def ffc_unit(x: Tensor, weight: Tensor, norm: nn.BatchNorm2d | Shift) -> Tensor:
-    if backends.current() == "reference" and isinstance(norm, nn.BatchNorm2d):
-        return reference.ffc_unit(x, weight, norm)
-    dtype, width, training = compute_dtype(x), x.shape[3], needs_grad(x, weight)
+def ffc_unit(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d | Shift) -> Tensor:
+    if not isinstance(norm, Shift):
+        fast = torch.compiler.is_compiling() or (window_of(conv) and is_plain_norm(norm))
+        if backends.current() == "reference" or not fast or conv.bias is not None:
+            return reference.ffc_unit(x, conv, norm)
+    dtype, width, training = compute_dtype(x), x.shape[3], needs_grad(x, conv.weight)
     unit = spectrum_unit(dtype, x.shape[2], width)
     spectrum = nchw(_Transform.apply(nhwc(x), False, width, dtype, 1 / unit, training))
-    y = norm_relu(convolve(spectrum, weight), norm, unit=unit).value
+    y = norm_relu(convolve(spectrum, conv), norm, unit=unit).value
     return nchw(_Transform.apply(nhwc(y), True, width, x.dtype, unit, training))

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from uffc_fast.ops import backends
-from uffc_fast.ops.calling import literal, needs_grad
+from uffc_fast.ops.calling import first_order, literal, needs_grad
 from uffc_fast.ops.primitives import nchw, nhwc
 
 
@@ -24,11 +23,13 @@ class _Frozen(torch.autograd.Function):
             skip = None if residual is None else nhwc(residual)
             out, signs = ctx.primitives.relu_signs(nhwc(out), skip)
             out = nchw(out)
+        elif residual is not None:
+            out += residual
         ctx.save_for_backward(signs)
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (signs,), conv = ctx.saved_tensors, ctx.conv
         if signs is not None:
@@ -44,7 +45,7 @@ class _Frozen(torch.autograd.Function):
 def frozen_convolve(
     x: Tensor, conv: nn.Conv2d, relu: bool = True, residual: Tensor | None = None
 ) -> Tensor:
-    """ReLU(conv(x) + residual), or conv(x) alone, in the weights' type."""
+    """conv(x) + residual, through a ReLU or not, in the weights' type."""
     x = x.to(conv.weight.dtype)
     if needs_grad(x) and not literal() and conv.out_channels % 8 == 0:
         return _Frozen.apply(x, residual, conv, relu)

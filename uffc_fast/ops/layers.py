@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from uffc_fast.errors import InputError
 from uffc_fast.ops import backends, reference
-from uffc_fast.ops.calling import compute_dtype, literal, needs_grad
+from uffc_fast.ops.calling import compute_dtype, first_order, is_plain, literal, needs_grad
 from uffc_fast.ops.primitives import Norm, Window, nchw, nhwc, wide
+
+Convolution = nn.Conv2d | nn.ConvTranspose2d
+
+# Kernel, stride, padding and output padding of the transposed convolutions that double the size.
+_DOUBLING = (((3, 3), (2, 2), (1, 1), (1, 1)), ((4, 4), (2, 2), (1, 1), (0, 0)))
 
 
 class Activation(NamedTuple):
@@ -39,7 +43,7 @@ class _Convolve(torch.autograd.Function):
         return ctx.primitives.convolve(x, weight, None, window, False).detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, x, *norm = ctx.saved_tensors
         if norm:
@@ -51,13 +55,24 @@ class _Convolve(torch.autograd.Function):
         return grad_x, grad_weight, None, None
 
 
-def convolve(
-    x: Tensor | Activation, weight: Tensor, stride: int = 1, transposed: bool = False
-) -> Tensor:
-    """A reflect-padded convolution with no bias, or the generator's transposed one."""
-    window, image = Window(stride=stride, transposed=transposed), value(x)
-    if literal():
-        return reference.convolve(image, weight, window)
+def window_of(conv: nn.Module) -> Window | None:
+    """The geometry of a convolution that the fast path can stand in for; otherwise None."""
+    if isinstance(conv, nn.ConvTranspose2d) and is_plain(conv, nn.ConvTranspose2d):
+        geometry = (conv.kernel_size, conv.stride, conv.padding, conv.output_padding)
+        window, known = Window(transposed=True), geometry in _DOUBLING
+    elif isinstance(conv, nn.Conv2d) and is_plain(conv, nn.Conv2d):
+        side, stride = conv.kernel_size[0], conv.stride[0]
+        geometry = (conv.kernel_size, conv.stride, conv.padding, conv.output_padding)
+        centred = ((side, side), (stride, stride), (side // 2, side // 2), (0, 0))
+        reflected = side == 1 or conv.padding_mode == "reflect"
+        window, known = Window(stride=stride), geometry == centred and side % 2 == 1 and reflected
+    else:
+        return None
+    return window if known and conv.groups == 1 and conv.dilation == (1, 1) else None
+
+
+def _product(x: Tensor | Activation, weight: Tensor, window: Window) -> Tensor:
+    image = value(x)
     dtype = compute_dtype(image)
     origin = x.origin if isinstance(x, Activation) and image.dtype == dtype else None
     image = nhwc(image.to(dtype))
@@ -65,6 +80,23 @@ def convolve(
         return nchw(_Convolve.apply(image, weight, window, origin))
     p = backends.primitives(backends.current(), image, False)
     return nchw(p.convolve(image, weight, None, window, False))
+
+
+def convolve(
+    x: Tensor | Activation, conv: Convolution, plus: Tensor | None = None, widen: bool = False
+) -> Tensor:
+    """conv(x) + plus. With `widen` the result is at least float32, and takes its bias in that."""
+    window = None if literal() else window_of(conv)
+    if window is None:
+        out = conv(value(x))
+        out = out.to(wide(out.dtype)) if widen else out
+        return out if plus is None else out + plus
+    out = _product(x, conv.weight, window)
+    if widen:
+        out = out.contiguous().to(wide(out.dtype))
+    if conv.bias is not None:
+        out = out.add_(conv.bias.to(out.dtype)[:, None, None])
+    return out if plus is None else out.add_(plus)
 
 
 class _NormRelu(torch.autograd.Function):
@@ -92,7 +124,7 @@ class _NormRelu(torch.autograd.Function):
         return out.detach(), mean, var
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         x, *norm = ctx.saved_tensors
         grads = ctx.primitives.norm_relu_backward(
@@ -116,6 +148,29 @@ class Shift(nn.Module):
         self.bias = nn.Buffer(bias[:, None, None])
 
 
+def is_plain_norm(norm: nn.Module) -> bool:
+    """Whether the fast path can stand in for this normalisation."""
+    if isinstance(norm, Shift):
+        return True
+    if not (isinstance(norm, nn.BatchNorm2d) and is_plain(norm, nn.BatchNorm2d)):
+        return False
+    tracked = norm.track_running_stats and norm.running_mean is not None
+    return norm.affine and tracked and norm.momentum is not None
+
+
+def conv_norm_relu(
+    x: Tensor | Activation,
+    conv: Convolution,
+    norm: nn.BatchNorm2d | Shift,
+    residual: Tensor | Activation | None = None,
+) -> Activation:
+    """residual + ReLU(norm(conv(x))). The convolution's bias takes no pass of its own."""
+    window = None if literal() else window_of(conv)
+    if window is None or not is_plain_norm(norm):
+        return norm_relu(convolve(x, conv), norm, residual)
+    return norm_relu(_product(x, conv.weight, window), norm, residual, offset=conv.bias)
+
+
 def norm_relu(
     x: Tensor,
     norm: nn.BatchNorm2d | Shift,
@@ -131,8 +186,7 @@ def norm_relu(
     if isinstance(norm, Shift):  # inference only, and `x` is the convolution's own output
         out = x.add_(norm.bias, alpha=1 / unit).relu_()
         return Activation(out if skip is None else out.add_(skip))
-    if literal():
-        x = x if offset is None else x + offset.to(x.dtype)[:, None, None]
+    if literal() or not is_plain_norm(norm):
         x = x if unit == 1 else x.float() * unit
         out = reference.norm_relu(x, norm)
         out = out if unit == 1 else out / unit

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from uffc_fast.ops import backends
@@ -16,7 +17,7 @@ def recomputed(module: nn.Module, part: Callable[..., Any], *inputs: Any) -> Any
 
     @contextlib.contextmanager
     def second_pass() -> Iterator[None]:
-        momenta = {m: m.momentum for m in module.modules() if isinstance(m, nn.BatchNorm2d)}
+        momenta = {m: m.momentum for m in module.modules() if isinstance(m, _BatchNorm)}
         for norm in momenta:
             norm.momentum = 0.0
         try:

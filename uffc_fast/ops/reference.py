@@ -12,10 +12,6 @@ from uffc_fast.ops.primitives import CLIP_MARGIN, Window, wide
 
 
 def convolve(x: Tensor, weight: Tensor, window: Window) -> Tensor:
-    if window.transposed:
-        return F.conv_transpose2d(
-            x, weight, stride=2, padding=1, output_padding=weight.shape[-1] % 2
-        )
     pad = window.padding(weight)
     if pad:
         x = F.pad(x, (pad,) * 4, mode="reflect")
@@ -86,8 +82,8 @@ def unbiased_unit(
     return z.to(x.dtype)
 
 
-def ffc_unit(x: Tensor, weight: Tensor, norm: nn.BatchNorm2d) -> Tensor:
-    y = norm_relu(convolve(_spectrum(x), weight, Window()), norm)
+def ffc_unit(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> Tensor:
+    y = norm_relu(conv(_spectrum(x)), norm)
     return _image(y, x.shape[-2:]).to(x.dtype)
 
 

@@ -57,6 +57,8 @@ class Remembered:
         return functools.partial(self._call, name)
 
     def _call(self, name: str, *args: Any) -> Any:
+        if type(args[0]) is Tensor:  # another thread's real work
+            return getattr(TORCH, name)(*args)
         key, tally = (name, *map(_form, tree_flatten(args)[0])), self._tally
         if key in self._calls:
             height, forms, structure = self._calls[key]

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from uffc_fast.errors import InputError
 from uffc_fast.ops import backends, reference
-from uffc_fast.ops.calling import compute_dtype, needs_grad, opaque, spectrum_unit
+from uffc_fast.ops.calling import compute_dtype, first_order, needs_grad, opaque, spectrum_unit
 from uffc_fast.ops.primitives import Window, nchw, nhwc, wide
 
 _RANGE = Window()
@@ -122,7 +121,7 @@ class _Unit(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         arguments: tuple[Any, ...] = (grad.contiguous(), *saved, ctx.clip)

@@ -49,6 +49,7 @@ class Inpainting(Learner[Generator]):
             raise InputError("every loss has weight 0, so there is nothing to train on")
         super().__init__(config, device, networks.generator, networks.discriminator)
         self.average.config = replace(self.model.config, size=config.size, precision=self.precision)
+        self.average.frozen = self.model.frozen
         self.discriminator = networks.discriminator
         dtype = getattr(torch, self.precision)
         self.resnet = networks.resnet and networks.resnet.to(device, dtype)

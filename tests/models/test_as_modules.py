@@ -1,0 +1,161 @@
+"""What PyTorch's users do to modules works on ours: hooks, replaced layers, copies and threads."""
+
+import collections
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import uffc_fast as uf
+from support import assert_all_close, error, picture, small_model
+from uffc_fast import ops
+from uffc_fast.inference.export import _Whole
+from uffc_fast.ops import backends
+
+LAYERS = nn.Conv2d | nn.ConvTranspose2d | nn.BatchNorm2d
+HOLE = np.pad(np.ones((8, 8), bool), 12)
+
+
+@pytest.fixture(params=["tiny", "tiny-lama", "priors"])
+def model(request, priors):
+    model = (
+        small_model("tiny", **priors) if request.param == "priors" else small_model(request.param)
+    )
+    return model.train()
+
+
+def one_pass(model, backend):
+    torch.manual_seed(1)
+    image, mask = torch.rand(2, 3, 32, 32), (torch.rand(2, 1, 32, 32) > 0.7).float()
+    model.zero_grad()
+    with uf.use_backend(backend):
+        out = model(image, mask)
+    out.square().sum().backward()
+    grads = torch.cat([p.grad.flatten() for p in model.parameters()])
+    return {"out": out, "grads": grads}
+
+
+def layers(model):
+    return {name: m for name, m in model.named_modules() if isinstance(m, LAYERS)}
+
+
+def test_every_layers_hooks_see_what_the_references_see(model):
+    seen, backward = collections.defaultdict(dict), set()
+    for name, layer in layers(model).items():
+
+        def note(_, inputs, output, name=name):
+            seen[backends.current()] |= {f"{name} in": inputs[0], f"{name} out": output}
+
+        layer.register_forward_hook(note)
+        if "blocks" in name and "priors" not in name:
+            layer.register_full_backward_hook(lambda *_, name=name: backward.add(name))
+    ours = one_pass(model, "torch")
+    assert backward == {name for name in layers(model) if name.startswith("blocks")}
+    assert_all_close(ours, one_pass(model, "reference"), 1e-3)
+    assert len(seen["torch"]) == 2 * len(layers(model))
+    assert_all_close(seen["torch"], seen["reference"], 1e-4)
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norm_trains_and_inpaints(wrap):
+    model = small_model("tiny-lama")
+    for layer in layers(model).values():
+        if not isinstance(layer, nn.BatchNorm2d):
+            wrap(layer)
+    for _ in range(20):  # for its estimates of the norms, and BatchNorm's statistics, to settle
+        one_pass(model.train(), "torch")
+    model.eval()
+    assert_all_close(one_pass(model, "torch"), one_pass(model, "reference"), 1e-4)
+    assert all(p.grad.any() for p in model.parameters() if p.dim() == 4)
+    image = picture(32, 32) / np.float32(255)
+    with uf.use_backend("reference"):
+        expected = uf.inpaint(model, image, HOLE)
+    np.testing.assert_allclose(uf.inpaint(uf.Inpainter(model), image, HOLE), expected, atol=1e-5)
+
+
+def circular(model):
+    for layer in layers(model).values():
+        if isinstance(layer, nn.Conv2d):
+            layer.padding_mode = "circular"
+
+
+def group_norm(model):
+    model.encoder.stages[1].norm = nn.GroupNorm(2, 8)
+
+
+def zero_padded_head(model):
+    model.decoder.head = nn.Conv2d(4, 3, 3, padding=1)
+
+
+@pytest.mark.parametrize("change", [circular, group_norm, zero_padded_head])
+def test_a_changed_layer_is_honoured(change):
+    model = small_model()
+    before = one_pass(model, "torch")
+    change(model)
+    ours = one_pass(model, "torch")
+    assert error(ours["out"], before["out"]) > 1e-4
+    assert_all_close(ours, one_pass(model, "reference"), 1e-4)
+    image = picture(32, 32) / np.float32(255)
+    packed = uf.inpaint(uf.Inpainter(model), image, HOLE)
+    np.testing.assert_allclose(packed, uf.inpaint(model, image, HOLE), atol=1e-5)
+
+
+def test_fitting_and_exporting_leave_the_callers_mae_alone(priors):
+    model = small_model(**priors)
+    before = copy.deepcopy(model.frozen.mae.state_dict())
+    uf.inpaint(model, picture(32, 32), HOLE, fit=True, steps=1, precision="bfloat16")
+    torch.testing.assert_close(model.frozen.mae.state_dict(), before, rtol=0, atol=0)
+    model.frozen.mae.bfloat16()
+    assert _Whole(model).mae.positions.dtype == torch.float32
+    assert {t.dtype for t in model.frozen.mae.state_dict().values()} == {torch.bfloat16}
+
+
+def test_threads_share_a_model_in_training_mode():
+    model, image = small_model().train(), picture(32, 32)
+    before, expected = copy.deepcopy(model.state_dict()), uf.inpaint(model, image, HOLE)
+    first_is_in, second_is_in, first_is_out = (threading.Event() for _ in range(3))
+
+    def overlap(*_):
+        """The second call starts inside the first, and goes on after it."""
+        if not first_is_in.is_set():
+            first_is_in.set()
+            second_is_in.wait(60)
+        else:
+            second_is_in.set()
+            first_is_out.wait(60)
+
+    model.encoder.register_forward_pre_hook(overlap)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(uf.inpaint, model, image, HOLE)
+        first_is_in.wait(60)
+        second = pool.submit(uf.inpaint, model, image, HOLE)
+        first.add_done_callback(lambda _: first_is_out.set())
+    assert np.array_equal(first.result(), expected) and np.array_equal(second.result(), expected)
+    assert all(module.training for module in model.modules())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_back_ends_may_be_left_in_any_order():
+    first, second = uf.use_backend("reference"), uf.use_backend("torch")
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert backends.current() == "torch"
+    second.__exit__(None, None, None)
+    assert backends.current() == "auto"
+
+
+@pytest.mark.parametrize("relu", [True, False])
+def test_a_frozen_convolution_keeps_its_residual(relu):
+    conv = nn.Conv2d(8, 8, 3, padding=1).requires_grad_(False)
+    x, residual = (torch.randn(1, 8, 5, 5, requires_grad=True) for _ in range(2))
+    plain = conv(x) + residual
+    results = [
+        torch.cat((out, *torch.autograd.grad(out.square().sum(), (x, residual))))
+        for out in (ops.frozen_convolve(x, conv, relu, residual), plain.relu() if relu else plain)
+    ]
+    assert error(*results) < 1e-6
