@@ -33,10 +33,17 @@ def eager(function: Callable[..., Any], fullgraph: bool = True) -> Callable[...,
     return function
 
 
+def _is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag
+
+
 def compiled(mode: str = "default", backend: Any = "inductor") -> Compiler:
     """`torch.compile` for fixed shapes. A graph break is an error, since it would slow stock."""
     torch._dynamo.config.recompile_limit = _RECOMPILES
     torch._dynamo.config.trace_autograd_ops = True
+    if torch.__version__ < "2.14":
+        # 2.11 traces PyTorch's own as True, and `reference` would take its forms for ONNX.
+        torch.compiler.is_exporting = _is_exporting
     # The whole step is captured as one CUDA graph, which cannot hold Inductor's own.
     options = torch._inductor.list_mode_options(mode) | {"triton.cudagraphs": False}
     return functools.partial(
