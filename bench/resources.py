@@ -1,10 +1,11 @@
 """Compile the kernels for real cards, with no card, and report what they use.
 
-    python -m bench.resources 80 86 89 90 120 [--all-types]
+    python -m bench.resources 75 80 86 89 90 120 [--all-types] [--only triton|cuda]
 
 Triton runs under a stand-in driver and compiles each launch of a real forward and backward pass
 instead of running it. The exit status is 1 if a kernel spills, needs more shared memory than the
-card has, or has a product without tensor-core instructions or asynchronous copies.
+card has, or has a product without tensor-core instructions or loads that overlap them. It is 3 if
+nothing was wrong but the .cu files could not be checked, for want of nvcc.
 """
 
 import argparse
@@ -14,21 +15,30 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 import triton
+from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
 import uffc_fast as uf
 from uffc_fast.models.units import FourierUnit
 from uffc_fast.ops import backends, kernel_primitives
 from uffc_fast.ops.primitives import Window
+from uffc_fast.ops.torch_primitives import TORCH
 
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that one block may have
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that a block may have
+FAULTY, INCOMPLETE = 1, 3
+_CUDA_TYPES = {  # by the template argument in a kernel's mangled name
+    "ArithmeticI13__nv_bfloat16": "bf16",
+    "ArithmeticI6__half": "fp16",
+    "ArithmeticIfLb0": "tf32",
+    "ArithmeticIfLb1": "fp32",
+}
 _TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _CSRC = Path(__file__).parents[1] / "csrc"
 
@@ -40,23 +50,43 @@ class Usage(NamedTuple):
     shared: int
     ptx: str
 
+    def overlaps_loads(self, architecture: int) -> bool:
+        if architecture >= 80:
+            return "cp.async" in self.ptx
+        # Through registers: in the main loop, the next step's loads come before all the products.
+        loop = self.ptx.rpartition("bar.sync")[2]
+        return 0 <= loop.rfind("ld.global.nc.v4") < loop.find("mma.sync")
+
     def faults(self, architecture: int) -> list[str]:
         product = "product" in self.name
         checks = {
             "spills": self.stack > 0,
             "too much shared memory": self.shared > SHARED_KIB[architecture] * 1024,
             "no tensor cores": product and not re.search(r"mma\.sync|wgmma", self.ptx),
-            "no pipelining": product and "cp.async" not in self.ptx,
+            "no pipelining": product and not self.overlaps_loads(architecture),
         }
         return [fault for fault, found in checks.items() if found]
 
 
-def _registers_and_stack(cubin: bytes) -> list[tuple[str, int, int]]:
+def _listing(cubin: bytes) -> list[tuple[str, int, int, int]]:
+    """Each kernel's name, registers, and bytes of stack and of static shared memory."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
         text = subprocess.check_output([_TOOLS / "cuobjdump", "-res-usage", file.name], text=True)
-    found = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", text)
-    return [(name, int(registers), int(stack)) for name, registers, stack in found]
+    found = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", text)
+    if not found:
+        raise SystemExit(f"cuobjdump listed no kernel:\n{text}")
+    return [(name, int(regs), int(stack), int(shared)) for name, regs, stack, shared in found]
+
+
+def _shapes_only(primitive: Callable[..., Any]) -> Callable[..., Any]:
+    """What the kernels leave to the library has nothing to compile, and is slow on a CPU."""
+
+    def call(*args: Any) -> Any:
+        result = primitive(*tree_map_only(torch.Tensor, lambda t: t.to("meta"), args))
+        return tree_map_only(torch.Tensor, lambda t: torch.zeros_like(t, device="cpu"), result)
+
+    return call
 
 
 @contextlib.contextmanager
@@ -72,9 +102,13 @@ def compiling(architecture: int) -> Iterator[dict[str, Any]]:
         kernel = run(self, *args, **kwargs | {"warmup": True})
         compiled[kernel.hash] = kernel
 
+    backends._load.cache_clear()  # its primitives are made for one architecture
     with (
         mock.patch.object(triton.JITFunction, "run", only_compile),
         mock.patch.object(backends, "obstacle", return_value=None),
+        mock.patch.object(backends, "capability", return_value=architecture),
+        mock.patch.object(TORCH, "convolve", _shapes_only(TORCH.convolve)),
+        mock.patch.object(TORCH, "convolve_backward", _shapes_only(TORCH.convolve_backward)),
         uf.use_backend("triton"),
     ):
         yield compiled
@@ -105,10 +139,11 @@ def _dilated_convolution(dtype: torch.dtype) -> None:
 
 
 def triton_usage(architecture: int, all_types: bool) -> Iterator[Usage]:
+    half = torch.bfloat16 if architecture >= 80 else torch.float16
     with compiling(architecture) as compiled:
-        _everything(torch.bfloat16, 1, 32, 32)
+        _everything(half, 1, 32, 32)
         first = len(compiled)
-        _everything(torch.bfloat16, 3, 37, 49)
+        _everything(half, 3, 37, 49)
         if len(compiled) != first:
             raise SystemExit("a new image size compiled a kernel")
         for dtype, tf32 in [(torch.float16, False), (torch.float32, False), (torch.float32, True)]:
@@ -118,7 +153,7 @@ def triton_usage(architecture: int, all_types: bool) -> Iterator[Usage]:
                 elif architecture in (86, 90):  # the least shared memory; other instructions
                     _dilated_convolution(dtype)
     for kernel in compiled.values():
-        ((_, registers, stack),) = _registers_and_stack(kernel.asm["cubin"])
+        ((_, registers, stack, _),) = _listing(kernel.asm["cubin"])
         kind = next(iter(kernel.src.signature.values())).strip("*")
         yield Usage(
             f"{kernel.name} {kind}", registers, stack, kernel.metadata.shared, kernel.asm["ptx"]
@@ -131,12 +166,12 @@ def cuda_usage(architecture: int) -> Iterator[Usage]:
             command = ["nvcc", "-std=c++17", f"-arch=sm_{architecture}", "-cubin", "--keep"]
             subprocess.run([*command, str(source)], cwd=folder, check=True)
             entries = Path(folder, f"{source.stem}.ptx").read_text().split(".entry ")
-            for name, registers, stack in _registers_and_stack(
-                Path(folder, f"{source.stem}.cubin").read_bytes()
-            ):
+            cubin = Path(folder, f"{source.stem}.cubin").read_bytes()
+        for name, registers, stack, shared in _listing(cubin):
+            kind = next(kind for mark, kind in _CUDA_TYPES.items() if mark in name)
+            if architecture >= 80 or kind == "fp16":  # sm_75 refuses to launch the others
                 ptx = next(entry for entry in entries if entry.startswith(name))
-                # Launches ask for 48 KiB at most; the host build refuses more.
-                yield Usage(source.name, registers, stack, 48 * 1024, ptx)
+                yield Usage(f"{source.name} {kind}", registers, stack, shared, ptx)
 
 
 def main() -> int:
@@ -145,11 +180,16 @@ def main() -> int:
     )
     parser.add_argument("architectures", type=int, nargs="+", choices=SHARED_KIB)
     parser.add_argument("--all-types", action="store_true", help="every kernel in every type")
+    parser.add_argument("--only", choices=["triton", "cuda"], help="one of the two kinds of kernel")
     args = parser.parse_args()
+    wants_cuda, has_nvcc = args.only != "triton", shutil.which("nvcc") is not None
     failed = False
     for architecture in args.architectures:
-        usages = list(triton_usage(architecture, args.all_types))
-        usages += cuda_usage(architecture) if shutil.which("nvcc") else []
+        usages: list[Usage] = []
+        if args.only != "cuda":
+            usages += triton_usage(architecture, args.all_types)
+        if wants_cuda and has_nvcc:
+            usages += cuda_usage(architecture)
         for usage in usages:
             faults = usage.faults(architecture)
             failed |= bool(faults)
@@ -157,7 +197,10 @@ def main() -> int:
                 f"sm_{architecture} {usage.name:24} {usage.registers:3} registers "
                 f"{usage.shared / 1024:3.0f} KiB shared  {', '.join(faults) or 'ok'}"
             )
-    return int(failed)
+    if wants_cuda and not has_nvcc:
+        print("The .cu files were NOT checked: nvcc is not on the PATH.", file=sys.stderr)
+        return FAULTY if failed else INCOMPLETE
+    return FAULTY if failed else 0
 
 
 if __name__ == "__main__":
