@@ -70,10 +70,10 @@ def winograd(padded: Tensor, kernel: Tensor) -> Tensor:
 
 
 def suits_tap_products(grad: Tensor, x: Tensor, kernel: Tensor, window: Window) -> bool:
-    """oneDNN's AVX2 weight gradient walks the whole image for every 8x8 channels.
+    """On AVX2, oneDNN's weight gradient is several times slower than these on a large image.
 
-    Once the image has left the cache that is several times slower, and takes minutes at 2048 px.
-    The stem and the head have too few channels to suffer.
+    For the first downsampling at 2048 px it even falls back on its reference code, which takes
+    minutes. The stem and the head have too few channels to gain.
     """
     if x.dtype == torch.bfloat16:
         return _wide_3x3(x, kernel, window)
