@@ -72,7 +72,6 @@ def _networks(config: TrainConfig, resnet: nn.Module, small: bool) -> Networks:
 
 def _copied(networks: Networks) -> Networks:
     twin = copy.deepcopy(networks)
-    twin.generator.frozen = copy.copy(networks.generator.frozen)
     twin.generator.frozen.mae = twin.mae if networks.generator.frozen.mae else None
     return twin
 

@@ -16,8 +16,6 @@ from uffc_fast.data.batches import Batch
 from uffc_fast.inference.packing import packed
 from uffc_fast.losses import adversarial
 from uffc_fast.models.generator import Generator
-from uffc_fast.models.layers import Upsample
-from uffc_fast.models.priors import Frozen
 from uffc_fast.ops.layers import Shift
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.inpainting import Inpainting, Networks, Phase, Terms
@@ -33,17 +31,10 @@ def eager(function: Callable[..., Any], fullgraph: bool = True) -> Callable[...,
     return function
 
 
-def _is_exporting() -> bool:
-    return torch.compiler._is_exporting_flag
-
-
 def compiled(mode: str = "default", backend: Any = "inductor") -> Compiler:
     """`torch.compile` for fixed shapes. A graph break is an error, since it would slow stock."""
     torch._dynamo.config.recompile_limit = _RECOMPILES
     torch._dynamo.config.trace_autograd_ops = True
-    if torch.__version__ < "2.14":
-        # 2.11 traces PyTorch's own as True, and `reference` would take its forms for ONNX.
-        torch.compiler.is_exporting = _is_exporting
     # The whole step is captured as one CUDA graph, which cannot hold Inductor's own.
     options = torch._inductor.list_mode_options(mode) | {"triton.cudagraphs": False}
     return functools.partial(
@@ -67,8 +58,6 @@ def compile_generator(model: Generator, compiler: Compiler) -> Generator:
     for part in (*model.blocks, model.decoder):
         _compile_method(part, "forward", compiler)
     if model.priors is not None:
-        mae, model.frozen = model.frozen.mae, Frozen()  # copies of a model share theirs
-        model.frozen.mae = mae
         _compile_method(model.frozen, "look", compiler)
         _compile_method(model.priors, "attend", compiler)
     # Equalization and compositing, round a `forward` that is not traced a second time.
@@ -166,8 +155,6 @@ def stock_generator(model: Generator, precision: str, compiler: Compiler) -> Gen
         for name, child in list(module.named_children()):
             if isinstance(child, Shift):
                 setattr(module, name, _Bias(child))
-        if isinstance(module, Upsample):
-            module.conv.bias = None  # it is in the shift
     head = twin.decoder.head  # no BatchNorm follows it, so packing left it alone
     head.weight = nn.Parameter(head.weight.to(getattr(torch, precision)), requires_grad=False)
     return compile_generator(twin, compiler)

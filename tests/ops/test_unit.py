@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import uffc_fast as uf
 from support import assert_all_close, differentiate, error, vectors
 from uffc_fast.models.units import ORIGINAL_KEYS, FourierUnit
+from uffc_fast.ops import reference
 from uffc_fast.ops.torch_primitives import project_hermitian
 from uffc_fast.ops.unit import resample_position
 from uffc_fast.weights.tensors import under
@@ -84,8 +85,18 @@ def test_position_map_is_resampled_in_normalised_frequency():
 def test_projection_gives_the_spectrum_that_the_cpu_inverts(height, width):
     z = torch.randn(2, height, width // 2 + 1, 3, dtype=torch.complex128)
     image = torch.fft.irfft2(z, s=(height, width), dim=(1, 2))
+    literal = reference.hermitian(torch.view_as_real(z).permute(0, 3, 4, 1, 2), width)
     project_hermitian(z, width)
     torch.testing.assert_close(z, torch.fft.rfft2(image, dim=(1, 2)))
+    torch.testing.assert_close(literal.permute(0, 3, 4, 1, 2), torch.view_as_real(z))
+
+
+def test_the_compiled_reference_does_not_take_the_forms_for_export():
+    traced = []
+    unit = torch.compile(FourierUnit(2), backend=lambda g, _: traced.append(g.code) or g)
+    with uf.use_backend("reference"):
+        unit(torch.randn(1, 2, 4, 4))
+    assert "rfft2" in traced[0]
 
 
 @pytest.mark.parametrize("kind", ["uffc", "ffc"])

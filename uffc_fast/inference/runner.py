@@ -13,6 +13,7 @@ from uffc_fast.inference.packing import can_pack, packed
 from uffc_fast.models.config import MIN_SIDE, STRIDE
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.layers import evaluating
+from uffc_fast.ops import portable
 
 # Pictures of one size before its graph is captured, which costs about as much as three more.
 _GRAPH_PATIENCE = 4
@@ -41,7 +42,7 @@ def mirrored(x: Tensor) -> Tensor:
     """Extended to sides that the generator takes, by reflections that repeat the edge."""
     for dim in (2, 3):
         side = x.shape[dim]
-        if torch.compiler.is_exporting() or padded_side(side) != side:
+        if portable.is_exporting() or padded_side(side) != side:
             place = torch.arange(padded_side(side), device=x.device)
             place = place - place // (2 * side) * (2 * side)
             x = x.index_select(dim, torch.minimum(place, 2 * side - 1 - place))

@@ -15,7 +15,7 @@ from uffc_fast.errors import InputError
 from uffc_fast.models.config import ModelConfig
 from uffc_fast.models.layers import BatchNorm
 from uffc_fast.models.mae import GRID, PATCH, Mae
-from uffc_fast.ops import Activation
+from uffc_fast.ops import Activation, portable
 
 
 class Frozen:
@@ -97,7 +97,7 @@ class Priors(nn.Module):
     def attend(self, x: Tensor, attention: Tensor, place: int) -> Tensor:
         size = tuple(x.shape[2:])
         fitted = tuple((side + 2 * GRID - 1) // (2 * GRID) * (2 * GRID) for side in size)
-        if not torch.compiler.is_exporting() and fitted == size:
+        if not portable.is_exporting() and fitted == size:
             mixed = ops.aggregate(x, attention)
         else:
             mixed = ops.aggregate(F.interpolate(x, fitted, mode="bilinear"), attention)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uffc_fast.ops import backends, reference
+from uffc_fast.ops import backends, portable, reference
 from uffc_fast.ops.calling import compute_dtype
 
 
@@ -31,7 +31,7 @@ def _cell_order(size: int, grid: int, device: torch.device) -> tuple[Tensor, Ten
 
 def aggregate(x: Tensor, attention: Tensor) -> Tensor:
     """`x` is [B, C, H, W], each side an even multiple of the grid's; `attention` [B, n, n]."""
-    if backends.current() == "reference" and not torch.compiler.is_exporting():
+    if backends.current() == "reference" and not portable.is_exporting():
         return reference.aggregate(x, attention)
     batch, channels, height, width = x.shape
     grid, dtype = round(attention.shape[1] ** 0.5), compute_dtype(x)

@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 
 
+def is_exporting() -> bool:
+    """PyTorch 2.11 answers its own function of this name with True under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def _waves(count: int, length: int) -> tuple[Tensor, Tensor]:
     """Orthonormal cosines and sines, [count, length]. Phases are reduced as integers."""
     phase = torch.arange(count)[:, None] * torch.arange(length)

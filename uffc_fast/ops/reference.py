@@ -24,24 +24,31 @@ def norm_relu(x: Tensor, norm: nn.BatchNorm2d) -> Tensor:
 
 def _spectrum(x: Tensor) -> Tensor:
     """[B, C, H, W] -> [B, 2C, H, W // 2 + 1], real and imaginary parts interleaved."""
-    if torch.compiler.is_exporting():
+    if portable.is_exporting():
         return portable.spectrum(x)
     s = torch.fft.rfft2(x.to(wide(x.dtype)), norm="ortho")
     return torch.stack((s.real, s.imag), dim=2).flatten(1, 2)
 
 
+def hermitian(pairs: Tensor, width: int) -> Tensor:
+    """[B, C, 2, H, W // 2 + 1] with its outer columns projected, as the CPU's inverse FFT takes it.
+
+    cuFFT's result is undefined otherwise.
+    """
+    projected = pairs.to(wide(pairs.dtype), copy=True)
+    for column in (0, -1) if width % 2 == 0 else (0,):
+        values = pairs[..., column].to(projected.dtype)
+        real, imaginary = values.flip(-1).roll(1, -1).unbind(2)
+        projected[..., column] = (values + torch.stack((real, -imaginary), dim=2)) / 2
+    return projected
+
+
 def _image(spectrum: Tensor, size: torch.Size) -> Tensor:
-    if torch.compiler.is_exporting():
+    if portable.is_exporting():
         return portable.image(spectrum, size)
-    pairs = spectrum.to(wide(spectrum.dtype)).unflatten(1, (-1, 2))
-    s = torch.complex(pairs[:, :, 0], pairs[:, :, 1])
-    if s.device.type == "cpu":
-        return torch.fft.irfft2(s, s=size, norm="ortho")
-    # cuFFT's result is undefined unless the outer columns are Hermitian. One axis at a time,
-    # that means real after the transform along H.
-    s = torch.fft.ifft(s, dim=-2, norm="ortho")
-    inner = 2 * torch.arange(s.shape[-1], device=s.device) % size[1] != 0
-    return torch.fft.irfft(torch.complex(s.real, s.imag * inner), n=size[1], norm="ortho")
+    pairs = spectrum.unflatten(1, (-1, 2))
+    pairs = pairs.to(wide(pairs.dtype)) if pairs.is_cpu else hermitian(pairs, size[1])
+    return torch.fft.irfft2(torch.complex(pairs[:, :, 0], pairs[:, :, 1]), s=size, norm="ortho")
 
 
 def _append(spectrum: Tensor, position: Tensor | None) -> Tensor:
@@ -64,7 +71,7 @@ def unbiased_unit(
     if inverse_weight is not None:
         half, roll = (
             x.shape[-2] // 2,
-            portable.roll if torch.compiler.is_exporting() else torch.roll,
+            portable.roll if portable.is_exporting() else torch.roll,
         )
         rolled = None if position is None else roll(position, half, -2)
         y = convolve(_append(roll(y, half, -2), rolled), inverse_weight, Window(dilation=2))
