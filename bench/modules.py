@@ -68,7 +68,7 @@ def _arguments(name: str, shape: Shape, channels: int, dtype: torch.dtype) -> tu
     x, grad = _random(2, batch, height, width, channels, dtype=dtype)
     # Small enough that nothing is clipped, where rounding would decide which results are NaN.
     y, grad_y = _random(2, batch, height, width // 2 + 1, 2 * channels, dtype=dtype) / 4
-    logit, plain = _random(), backends.primitives("torch", x, True)
+    logit, plain = _random(), backends.primitives("torch", x)
     weight = _random(2 * channels, 3, 3, 2 * channels + 1).permute(0, 3, 1, 2) / 50
     convolution = (weight, _random(height, width // 2 + 1), Window(dilation=2, rolled=True))
     gain, bias, mean, var = _random(4, channels)
@@ -94,7 +94,7 @@ def primitive(options: Options, shape: Shape, name: str) -> Case:
     given = _arguments(name, shape, channels, options.dtype)
 
     def compute(backend: str, arguments: tuple[Any, ...] = given) -> Tensors:
-        results = getattr(backends.primitives(backend, arguments[0], True), name)(*arguments)
+        results = getattr(backends.primitives(backend, arguments[0]), name)(*arguments)
         return {f"result {i}": t for i, t in enumerate(tree_leaves(results)) if t is not None}
 
     def exact() -> Tensors:

@@ -127,13 +127,13 @@ def _everything(dtype: torch.dtype, batch: int, *size: int) -> None:
     ):
         _both_ways(unit, dtype, batch, *size)
     x = torch.zeros(batch, *size, 8, dtype=dtype)
-    kernels = backends.primitives("triton", x, True)
+    kernels = backends.primitives("triton", x)
     kernels.gate(x, kernels.relu_signs(x, x)[1])
 
 
 def _dilated_convolution(dtype: torch.dtype) -> None:
     x, window = torch.zeros(1, 32, 17, 384, dtype=dtype), Window(dilation=2, rolled=True)
-    kernels, weight = backends.primitives("triton", x, True), torch.zeros(384, 385, 3, 3)
+    kernels, weight = backends.primitives("triton", x), torch.zeros(384, 385, 3, 3)
     kernels.convolve(x, weight, torch.zeros(32, 17), window, False)
     kernels.convolve_backward(x, x, weight, torch.zeros(32, 17), window, True, True)
 

@@ -77,6 +77,9 @@ class StockStep(Inpainting):
         self, config: TrainConfig, device: torch.device, networks: Networks, compiler: Compiler
     ) -> None:
         super().__init__(config, device, networks)
+        for module in self.model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.num_batches_tracked = None  # the fast path does not count either
         compile_generator(self.model, compiler)
         self._compiler = compiler
         self._terms: dict[str, Callable[..., Tensor]] = {}

@@ -33,7 +33,7 @@ def widened(arg):
 
 
 def check(backend, name, tolerance, *args):
-    ours = getattr(backends.primitives(backend, args[0], True), name)(*args)
+    ours = getattr(backends.primitives(backend, args[0]), name)(*args)
     expected = getattr(TORCH, name)(*map(widened, args))
     results = (r if isinstance(r, tuple) else (r,) for r in (ours, expected))
     for i, (a, b) in enumerate(zip(*results, strict=True)):
@@ -114,7 +114,7 @@ def test_convolution(backend, case):
     args = (grad, x, weight, position, window, gated, True)
     grads = check(backend, "convolve_backward", TOLERANCE[dtype], *args)
     if GPU:  # a result that moves is a race
-        kernels = backends.primitives(backend, x, True)
+        kernels = backends.primitives(backend, x)
         assert torch.equal(out, kernels.convolve(x, weight, position, window, not gated))
         assert all(map(torch.equal, grads[:2], kernels.convolve_backward(*args)[:2]))
 

@@ -77,6 +77,28 @@ def test_spectral_norm_trains_and_inpaints(wrap):
     np.testing.assert_allclose(uf.inpaint(uf.Inpainter(model), image, HOLE), expected, atol=1e-5)
 
 
+def test_sync_batchnorm_runs_every_layer_and_saves(model, monkeypatch, tmp_path):
+    synchronised = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model))
+    called, forward = set(), nn.SyncBatchNorm.forward
+    monkeypatch.setattr(nn.SyncBatchNorm, "forward", lambda m, x: called.add(m) or forward(m, x))
+    expected = one_pass(model, "reference")
+    assert_all_close(one_pass(synchronised, "torch"), expected, 1e-3)
+    assert called == {m for m in synchronised.modules() if isinstance(m, nn.SyncBatchNorm)} != set()
+
+    uf.save(synchronised, tmp_path / "model.safetensors")
+    assert_all_close(uf.load(tmp_path / "model.safetensors").state_dict(), model.state_dict(), 1e-4)
+    model.load_state_dict(synchronised.state_dict())
+    assert_all_close(one_pass(synchronised, "reference"), expected, 1e-3)
+
+
+def test_a_cumulative_average_counts_its_batches(tmp_path):
+    uf.save(small_model("tiny"), tmp_path / "model.safetensors")
+    stem = uf.load(tmp_path / "model.safetensors").encoder.stages[0]
+    batches = [torch.rand(2, 4, 16, 16) + level for level in range(3)]
+    torch.optim.swa_utils.update_bn(batches, stem)
+    assert error(stem.norm.running_mean, stem.conv(torch.cat(batches)).mean((0, 2, 3))) < 1e-5
+
+
 def circular(model):
     for layer in layers(model).values():
         if isinstance(layer, nn.Conv2d):

@@ -10,6 +10,8 @@ from uffc_fast.ops import Activation
 
 Module = TypeVar("Module", bound=nn.Module)
 
+COUNTER = "num_batches_tracked"
+
 
 class Conv(nn.Conv2d):
     """Reflect-padded and channels-last. `ops.convolve` runs it on the fast path."""
@@ -30,14 +32,16 @@ class Conv(nn.Conv2d):
 
 
 class BatchNorm(nn.BatchNorm2d):
-    """Without the batch counter, which a fixed momentum never reads."""
+    """Its batch counter, which a fixed momentum never reads, is neither saved nor loaded."""
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels)
-        self.num_batches_tracked = None
+        self._non_persistent_buffers_set.add(COUNTER)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        nn.Module._load_from_state_dict(self, *args, **kwargs)
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        state.pop(prefix + COUNTER, None)
+        nn.Module._load_from_state_dict(self, state, prefix, *args)
+        self.num_batches_tracked = self.weight.new_zeros((), dtype=torch.long)
 
 
 class ConvNormRelu(nn.Module):

@@ -163,7 +163,7 @@ def _auto(device: torch.device) -> Primitives:
     return cast(Primitives, auto)
 
 
-def primitives(name: str, x: Tensor, training: bool = True) -> Primitives:
+def primitives(name: str, x: Tensor) -> Primitives:
     """The primitives that back end `name` uses for tensors like `x`."""
     if name in KERNEL_BACKENDS:
         if x.dtype == torch.float64:

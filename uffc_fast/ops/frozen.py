@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uffc_fast.ops import backends
 from uffc_fast.ops.calling import first_order, literal, needs_grad
 from uffc_fast.ops.primitives import nchw, nhwc
+from uffc_fast.ops.torch_convolution import input_gradient
 
 
 class _Frozen(torch.autograd.Function):
@@ -16,7 +16,7 @@ class _Frozen(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, residual: Tensor | None, conv: nn.Conv2d, relu: bool
     ) -> Tensor:
-        ctx.primitives = backends.primitives(backends.current(), x, True)
+        ctx.primitives = backends.primitives(backends.current(), x)
         ctx.conv, ctx.size = conv, x.shape[2:]
         out, signs = conv(x), None
         if relu:
@@ -34,11 +34,7 @@ class _Frozen(torch.autograd.Function):
         (signs,), conv = ctx.saved_tensors, ctx.conv
         if signs is not None:
             grad = nchw(ctx.primitives.gate(nhwc(grad), signs))
-        reach = conv.dilation[0] * (conv.kernel_size[0] - 1) + 1
-        extra = [(size + 2 * conv.padding[0] - reach) % conv.stride[0] for size in ctx.size]
-        grad_x = F.conv_transpose2d(
-            grad, conv.weight, None, conv.stride, conv.padding, extra, 1, conv.dilation
-        )
+        grad_x = input_gradient(grad, conv.weight, conv, ctx.size)
         return grad_x, grad if ctx.needs_input_grad[1] else None, None, None
 
 

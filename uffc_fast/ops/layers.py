@@ -36,7 +36,7 @@ class _Convolve(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, window: Window, origin: tuple[Tensor, Norm] | None
     ) -> Tensor:
-        ctx.primitives = backends.primitives(backends.current(), x, True)
+        ctx.primitives = backends.primitives(backends.current(), x)
         ctx.window, ctx.eps = window, origin and origin[1].eps
         ctx.save_for_backward(weight, *((x,) if origin is None else (origin[0], *origin[1][:4])))
         # Detached, since autograd forbids changing in place a view that a Function returned.
@@ -78,7 +78,7 @@ def _product(x: Tensor | Activation, weight: Tensor, window: Window) -> Tensor:
     image = nhwc(image.to(dtype))
     if needs_grad(image, weight):
         return nchw(_Convolve.apply(image, weight, window, origin))
-    p = backends.primitives(backends.current(), image, False)
+    p = backends.primitives(backends.current(), image)
     return nchw(p.convolve(image, weight, None, window, False))
 
 
@@ -109,9 +109,8 @@ class _NormRelu(torch.autograd.Function):
         residual: Tensor | None,
         stored: tuple[Tensor, Tensor] | None,
         eps: float,
-        training: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        p = ctx.primitives = backends.primitives(backends.current(), x, training)
+        p = ctx.primitives = backends.primitives(backends.current(), x)
         if stored is None:
             out, mean, var = p.batch_norm_relu(x, weight, bias, eps, residual)
         else:
@@ -130,7 +129,7 @@ class _NormRelu(torch.autograd.Function):
         grads = ctx.primitives.norm_relu_backward(
             grad.contiguous(), x, Norm._make((*norm, ctx.eps)), ctx.batch
         )
-        return *grads, grad if ctx.needs_input_grad[3] else None, None, None, None
+        return *grads, grad if ctx.needs_input_grad[3] else None, None, None
 
 
 @torch.no_grad()
@@ -209,8 +208,7 @@ def norm_relu(
         weight, bias = weight / unit, bias / unit
     raw = nhwc(x)
     out, mean, var = _NormRelu.apply(
-        *(raw, weight, bias, None if skip is None else nhwc(skip.to(x.dtype))),
-        *(stored, eps, needs_grad(x, weight)),
+        raw, weight, bias, None if skip is None else nhwc(skip.to(x.dtype)), stored, eps
     )
     if norm.training and norm.momentum:
         true_mean = mean if unit == 1 else mean * unit

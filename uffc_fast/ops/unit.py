@@ -45,7 +45,7 @@ def _unit_forward(
     dtype: torch.dtype,
     keep: bool,
 ) -> list[Tensor]:
-    p = backends.primitives(backend, x, keep)
+    p = backends.primitives(backend, x)
     unit = spectrum_unit(dtype, x.shape[1], x.shape[2])
     position = _in_units(position, unit)
     spectrum, stats = p.spectrum_and_range(x, dtype, 1 / unit)
@@ -70,7 +70,7 @@ def _unit_backward(
     clip: bool,
 ) -> list[Tensor]:
     """The gradients of the tensors that `_unit_forward` was given, in its order."""
-    p = backends.primitives(backend, grad, True)
+    p = backends.primitives(backend, grad)
     unit = spectrum_unit(spectrum.dtype, grad.shape[1], grad.shape[2])
     position = _in_units(position, unit)
     grad_y, sums = p.skip_clip_backward(grad, change, logit, clip)

@@ -71,7 +71,7 @@ def _adam(network: nn.Module, device: torch.device) -> torch.optim.Adam:
 
 def _gather_statistics(model: nn.Module, device: torch.device) -> Tensor:
     """Make BatchNorm's buffers parts of one tensor, so that one copy saves or restores them."""
-    buffers = [b for m in model.modules() if isinstance(m, nn.BatchNorm2d) for b in m.buffers()]
+    buffers = [buffer for name, buffer in model.named_buffers() if ".running_" in name]
     flat = torch.cat([torch.zeros(0, device=device), *buffers])
     for buffer, part in zip(
         buffers, flat.split([len(b) for b in buffers]) if buffers else (), strict=True

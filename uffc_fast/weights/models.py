@@ -14,6 +14,7 @@ from uffc_fast.models import config as configs
 from uffc_fast.models.config import ModelConfig
 from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.models.generator import Generator
+from uffc_fast.models.layers import COUNTER
 from uffc_fast.models.mae import Mae
 from uffc_fast.settings import updated
 from uffc_fast.weights import tensors
@@ -26,7 +27,9 @@ _DISCRIMINATOR = "model0.0.weight"
 
 def save(model: Generator, path: str | os.PathLike[str]) -> None:
     """Write a safetensors file with the architecture and the format version in its metadata."""
-    tensors.write(Path(path), model.state_dict(), {"architecture": asdict(model.config)})
+    # A layer that replaced one of ours, such as SyncBatchNorm, would add its batch counter.
+    state = {key: t for key, t in model.state_dict().items() if not key.endswith(COUNTER)}
+    tensors.write(Path(path), state, {"architecture": asdict(model.config)})
 
 
 def generator_from(state: tensors.State, header: Mapping[str, Any], source: object) -> Generator:
