@@ -1,4 +1,4 @@
-"""Writing files so that a crash never leaves half of one."""
+"""Listing files, and writing them so that a crash never leaves half of one."""
 
 import contextlib
 import os
@@ -7,6 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PARTIAL = ".partial-"
+
+
+def files_under(root: Path) -> Iterator[Path]:
+    """Every file in a folder and its subfolders, hidden ones and those behind links included."""
+    visited = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        if os.path.realpath(folder) in visited:
+            subfolders.clear()
+            continue
+        visited.add(os.path.realpath(folder))
+        subfolders.sort()
+        yield from (Path(folder, name) for name in sorted(names))
 
 
 @contextlib.contextmanager

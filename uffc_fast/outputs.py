@@ -7,11 +7,12 @@
 
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from uffc_fast.data.pictures.pillow import SUFFIXES
 from uffc_fast.errors import InputError
+from uffc_fast.files import files_under
 
 _MODEL_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".onnx")
 
@@ -53,17 +54,6 @@ def check_writable(path: Path) -> None:
         pass
     except OSError as error:  # such as a name that is too long for this disk
         raise InputError(f"cannot write {path}: {error.strerror}") from error
-
-
-def _pictures_under(root: Path) -> Iterator[Path]:
-    """Hidden ones too, and those behind links."""
-    visited = set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        if identity(Path(folder)) in visited:
-            subfolders.clear()
-            continue
-        visited.add(identity(Path(folder)))
-        yield from (Path(folder, name) for name in names if name.lower().endswith(SUFFIXES))
 
 
 class Outputs:
@@ -110,4 +100,5 @@ class Outputs:
     @functools.cached_property
     def _input_pictures(self) -> set[Identity | None]:
         """Listed only once a picture is in the way, since a dataset can hold millions."""
-        return {identity(path) for folder in self._folders for path in _pictures_under(folder)}
+        files = (path for folder in self._folders for path in files_under(folder))
+        return {identity(path) for path in files if path.name.lower().endswith(SUFFIXES)}
