@@ -30,5 +30,5 @@ def test_one_onnx_file_runs_at_any_size(tmp_path, kind, priors):
 def test_lamas_layout_refuses_what_it_cannot_hold(tmp_path, preset, cause):
     uf.save(small_model(preset), tmp_path / "model.safetensors")
     assert cause in uffc("export", tmp_path, tmp_path / "out.pth")
-    assert "the model itself" in uffc("export", tmp_path, tmp_path / "model.safetensors")
+    assert "one of the inputs" in uffc("export", tmp_path, tmp_path / "model.safetensors")
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]

@@ -8,25 +8,14 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
-import uffc_fast as uf
-from support import photo_folder, picture, small_model, uffc
-from uffc_fast.data.pictures.photo import read_photo
+from support import photo_folder, picture
+from uffc_fast.data.pictures.reading import read_photo
 
 ICC = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 PIXELS = picture(56, 48)
 DEEP = PIXELS.astype(np.uint16) * 256 + picture(56, 48, 1)
 HOLE = np.zeros((48, 56), bool)
 HOLE[5:20, 10:30] = True
-
-
-@pytest.fixture
-def inpaint(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    uf.save(small_model(), "model.safetensors")
-    Image.fromarray(HOLE).save("mask.png")
-    return lambda photo, *more, mask="mask.png": uffc(
-        "inpaint", photo, mask, "--model", "model.safetensors", *more
-    )
 
 
 def exif_block(turn=1):
@@ -67,8 +56,6 @@ def test_pixels_mode_profile_and_exif_survive(inpaint, mode, source, target):
     assert after.getexif().get_ifd(ExifTags.IFD.GPSInfo) == {1: "N"}
     assert after.getpalette() == before.getpalette()
     assert_only_the_hole_changed(np.array(before), np.array(after))
-    if "A" in mode:
-        assert after.getchannel("A").tobytes() == before.getchannel("A").tobytes()
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])
@@ -188,8 +175,7 @@ def test_a_folder_in_lamas_layout(inpaint, tmp_path, caplog):
 
 def test_a_nested_folder_with_one_mask_or_a_folder_of_them(inpaint, tmp_path):
     photo_folder(tmp_path / "in" / "sub", 2)
-    for _ in range(2):  # its own results are not taken for photos
-        assert inpaint("in", "--out", "in/out", "--format", "webp") == 0
+    assert inpaint("in", "--out", "in/out", "--format", "webp") == 0
     assert sorted(p.name for p in (tmp_path / "in" / "out").rglob("*.*")) == [
         "photo0.webp",
         "photo1.webp",

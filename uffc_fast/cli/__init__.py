@@ -3,6 +3,7 @@
 The library is imported inside the commands, so that `--help` does not wait for torch.
 """
 
+import io
 import logging
 import os
 import sys
@@ -45,6 +46,9 @@ def main(args: list[str] | None = None) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     logging.getLogger("uffc_fast").setLevel(logging.INFO)
     logging.getLogger("uffc_fast").addFilter(_make_printable)
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # we name what matters of a file
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     if logging.lastResort is not None:  # it follows sys.stderr, which a progress bar redirects
         logging.lastResort.setLevel(logging.INFO)
     try:

@@ -1,22 +1,38 @@
 """`uffc inpaint`, `uffc demo` and `uffc export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from uffc_fast.cli.options import Backend, Device, Mae, Precision
+from uffc_fast.cli.options import Backend, Device, Mae, Overwrite, Precision
+from uffc_fast.console import printable
 from uffc_fast.errors import InputError
+
+if TYPE_CHECKING:
+    from uffc_fast.models.generator import Generator
 
 Steps = Annotated[
     int | None, typer.Option(min=1, help="The most steps of learning from the photo.")
 ]
 
 
+def _load(source: Path, mae: str | None) -> "Generator":
+    from uffc_fast import load
+
+    model = load(source, mae)
+    if mae is not None and not model.config.has_priors:
+        raise InputError(f"--mae has no effect on {source}, which is a model without priors")
+    return model
+
+
 def inpaint(
     photo: Annotated[Path, typer.Argument(help="A photo, or a folder of them.")],
     mask: Annotated[
-        Path, typer.Argument(help="White in the hole. For a folder: one for all, or a folder.")
+        Path,
+        typer.Argument(
+            help="White, paint or erased in the hole. For a folder: one for all, or a folder."
+        ),
     ],
     model: Annotated[
         str | None,
@@ -28,10 +44,15 @@ def inpaint(
         Path | None, typer.Option(help="By default NAME_inpainted.png, beside the photo.")
     ] = None,
     kind: Annotated[
-        str | None, typer.Option("--format", help="For a folder: png, tif, jpg, webp...")
+        str | None,
+        typer.Option("--format", help="Of results that --out does not name: png, jpg..."),
     ] = None,
+    overwrite: Overwrite = False,
     invert: Annotated[bool, typer.Option("--invert", help="Black is the hole.")] = False,
     dilate: Annotated[int, typer.Option(min=0, help="Grow the hole by this many pixels.")] = 0,
+    large_hole: Annotated[
+        bool, typer.Option("--large-hole", help="Fill a hole of over 80 % of the photo.")
+    ] = False,
     full: Annotated[bool, typer.Option("--full", help="Run the whole frame, not windows.")] = False,
     fit: Annotated[bool, typer.Option("--fit", help="Adapt the model to the photo first.")] = False,
     steps: Steps = None,
@@ -41,38 +62,49 @@ def inpaint(
     mae: Mae = None,
 ) -> None:
     """Fill the masked part of a photo, or of each photo in a folder."""
-    from uffc_fast import load, use_backend
-    from uffc_fast.hardware import announce, pick_device
+    from uffc_fast import use_backend
+    from uffc_fast.hardware import announce
     from uffc_fast.inference import files
-    from uffc_fast.inference.inpainter import Inpainter
+    from uffc_fast.inference.inpainter import Inpainter, usable_device
+    from uffc_fast.weights.sources import locate
 
-    jobs = files.plan(photo, mask, out, kind)
-    announce(pick_device(device))
+    if mae is not None and model is None:
+        raise InputError("--mae has no effect without --model")
+    chosen = usable_device(device)
+    jobs = files.plan(photo, mask, out, kind, overwrite)
+    announce(chosen)
     with use_backend(backend or "auto"):
         inpainter = Inpainter(
-            None if model is None else load(model, mae).to(pick_device(device)),
+            None if model is None else _load(locate(model), mae).to(chosen),
             precision=precision,
             full=full,
             invert=invert,
             dilate=dilate,
+            large_hole=large_hole,
             fit=fit,
             steps=steps,
-            device=device,
+            device=device if model is None or fit else None,
         )
         if not photo.is_dir():
-            print(files.inpaint_file(inpainter, jobs[0]))
+            files.inpaint_file(inpainter, jobs[0])
+            print(printable(jobs[0].out))
         elif failures := files.inpaint_files(inpainter, jobs):
             raise InputError(f"{failures} of {len(jobs)} photos failed; the rest are written")
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="The sheet to write.")] = Path("demo.png"),
+    out: Annotated[
+        Path | None, typer.Option(help="The sheet to write. By default demo.png.")
+    ] = None,
     steps: Steps = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Cut a hole in a photo of bricks, learn from the rest of it, and fill the hole."""
+    from uffc_fast.inference.demo import DEFAULT_SHEET
     from uffc_fast.inference.demo import demo as run
 
-    print(f"{out}: {run(out, steps):.1f} dB PSNR inside the hole")
+    psnr = run(out, steps, overwrite)
+    print(f"{printable(out or DEFAULT_SHEET)}: {psnr:.1f} dB PSNR inside the hole")
 
 
 def export(
@@ -83,12 +115,11 @@ def export(
     mae: Mae = None,
 ) -> None:
     """Write a model as ONNX, or in LaMa's key layout."""
-    from uffc_fast import load
+    from uffc_fast.inference.export import check_target
     from uffc_fast.inference.export import export as run
     from uffc_fast.weights.sources import locate
 
     source = locate(model)
-    if out.exists() and out.samefile(source):
-        raise InputError(f"{out} is the model itself; choose another name")
-    run(load(source, mae), out)
-    print(out)
+    check_target(out, [source, None if mae is None else Path(mae)])
+    run(_load(source, mae), out)
+    print(printable(out))

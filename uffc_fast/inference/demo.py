@@ -9,10 +9,23 @@ from uffc_fast.data.pictures import writing
 from uffc_fast.data.pictures.sheets import with_hole, write_sheet
 from uffc_fast.hardware import announce, pick_device
 from uffc_fast.inference.api import inpaint
+from uffc_fast.outputs import Outputs
+
+DEFAULT_SHEET = Path("demo.png")
 
 
-def demo(out: Path, steps: int | None = None) -> float:
-    """Write a before and after sheet, and return the PSNR inside the hole."""
+def demo(out: Path | None = None, steps: int | None = None, overwrite: bool = False) -> float:
+    """Write a before and after sheet, and return the PSNR inside the hole.
+
+    Raises `InputError` if `out` cannot be written, or if it is left out, `DEFAULT_SHEET` exists and
+    `overwrite` is not set.
+    """
+    outputs = Outputs([], overwrite)
+    if out is None:
+        out = DEFAULT_SHEET
+        outputs.derived(out)
+    else:
+        outputs.named(out)
     writing.format_for(out)
     announce(pick_device())
     grey = skimage.data.brick().reshape(256, 2, 256, 2).mean((1, 3)).round().astype(np.uint8)  # CC0

@@ -1,8 +1,11 @@
 """Writing a model for other programs: ONNX at any size, or LaMa's key layout."""
 
 import copy
+import importlib.util
 import logging
 import warnings
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors.torch
@@ -13,17 +16,23 @@ from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
 from uffc_fast.inference.runner import mirrored
 from uffc_fast.models.generator import Generator
+from uffc_fast.models.priors import Frozen
 from uffc_fast.ops import use_backend
+from uffc_fast.outputs import Outputs, check_writable
+from uffc_fast.weights import tensors
 from uffc_fast.weights.lama import to_lama
 
 _LAMA_SUFFIXES = (".safetensors", ".pt", ".pth")
+_LAMA_PREFIX = "generator."
 
 
 class _Whole(nn.Module):
     def __init__(self, model: Generator) -> None:
         super().__init__()
         self.model = copy.deepcopy(model).cpu().float().eval()
-        self.mae = self.model.frozen.mae and self.model.frozen.mae.cpu().float()
+        self.mae = model.frozen.mae and copy.deepcopy(model.frozen.mae).cpu().float()
+        self.model.frozen = Frozen()  # a copy of a model shares the original's
+        self.model.frozen.mae = self.mae
 
     def forward(self, image: Tensor, mask: Tensor) -> Tensor:
         result = self.model.complete(mirrored(image), mirrored((mask > 0.5).float()))
@@ -31,10 +40,6 @@ class _Whole(nn.Module):
 
 
 def _onnx(model: Generator, path: Path) -> None:
-    try:
-        import onnxscript  # noqa: F401
-    except ImportError as error:
-        raise InputError("ONNX needs the `export` extra: pip install onnx onnxscript") from error
     sizes = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
     example = (torch.rand(2, 3, 75, 109), torch.rand(2, 1, 75, 109))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -54,16 +59,49 @@ def _onnx(model: Generator, path: Path) -> None:
     program.save(path, external_data=False)
 
 
-def export(model: Generator, path: Path) -> None:
+def _is_an_export(path: Path) -> bool:
+    """Whether a file holds only what we would write there: no settings, code or training state."""
+    if path.suffix.lower() == ".onnx":
+        return True
+    try:
+        state, header = tensors.read(path)
+    except InputError:
+        return False
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(name.endswith("/constants.pkl") for name in archive.namelist()):  # TorchScript
+                return False
+    return not header and all(key.startswith(_LAMA_PREFIX) for key in state)
+
+
+def check_target(path: Path, inputs: Iterable[Path | None] = ()) -> None:
+    """Raise `InputError` unless a model can be exported to `path`.
+
+    An earlier export there may be replaced, but not one of `inputs` or any other model.
+    """
     suffix = path.suffix.lower()
     if suffix not in (".onnx", *_LAMA_SUFFIXES):
         raise InputError(
             f"{path} must end in .onnx or, for LaMa's layout, {', '.join(_LAMA_SUFFIXES)}"
         )
+    if suffix == ".onnx" and not importlib.util.find_spec("onnxscript"):
+        raise InputError("ONNX needs the `export` extra: pip install onnx onnxscript")
+    check_writable(path)
+    Outputs(inputs).named(path, over_model=path.exists() and _is_an_export(path))
+
+
+def export(model: Generator, path: Path) -> None:
+    """Write `model` in the format that the suffix of `path` names. `model` is not changed.
+
+    Raises `InputError` if `check_target` does, or if LaMa's layout cannot hold the model.
+    """
+    check_target(path)
+    suffix = path.suffix.lower()
     with atomic_write(path) as temporary:
         if suffix == ".onnx":
             _onnx(model, temporary)
         elif suffix == ".safetensors":
             temporary.write_bytes(safetensors.torch.save(to_lama(model)))
         else:
-            torch.save(to_lama(model), temporary)
+            with temporary.open("wb") as file:  # PyTorch takes only names that are UTF-8
+                torch.save(to_lama(model), file)

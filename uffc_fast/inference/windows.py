@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
 
+from uffc_fast.data.pictures.photo import full_scale
 from uffc_fast.models.config import STRIDE
 
 Box = tuple[slice, slice]
@@ -117,10 +118,6 @@ def whole_frame(hole: np.ndarray) -> Window:
     return Window(everything, everything, hole.copy(), 1)
 
 
-def _top(dtype: np.dtype) -> float:
-    return float(np.iinfo(dtype).max) if dtype.kind == "u" else 1.0
-
-
 def reduced(planes: np.ndarray, hole: np.ndarray, shrink: int) -> tuple[Tensor, Tensor]:
     """[H, W, 1 or 3] of any type -> [3, h, w] in [0, 1], and its hole. No hole's pixel is read."""
 
@@ -132,7 +129,7 @@ def reduced(planes: np.ndarray, hole: np.ndarray, shrink: int) -> tuple[Tensor, 
     known = pooled(~hole)
     sums = torch.cat([pooled(np.where(hole, False, p)) for p in np.moveaxis(planes, 2, 0)])
     unknown = known[0] < min(0.5, float(known.max()) or 1)
-    image = torch.where(unknown, 0, sums / (known * _top(planes.dtype)))
+    image = torch.where(unknown, 0, sums / (known * full_scale(planes.dtype)))
     return image.expand(3, -1, -1), unknown
 
 
@@ -143,8 +140,10 @@ def apply(planes: np.ndarray, hole: np.ndarray, window: Window, fill: Fill) -> N
     for channel, small in enumerate(result if part.shape[2] == 3 else result.mean(0, keepdim=True)):
         plane = small[None, None]
         if window.shrink > 1:
-            plane = F.interpolate(plane, scale_factor=window.shrink, mode="bicubic")
-        plane = plane[0, 0].clamp_(0, 1).mul_(_top(planes.dtype))
+            # A side shorter than the factor became one pixel, and need only get its length back.
+            factors = [float(min(window.shrink, side)) for side in part.shape[:2]]
+            plane = F.interpolate(plane, scale_factor=factors, mode="bicubic")
+        plane = plane[0, 0].clamp_(0, 1).mul_(full_scale(planes.dtype))
         values = (plane if planes.dtype.kind == "f" else plane.round_()).numpy()
         seen = values[: part.shape[0], : part.shape[1]]
         np.copyto(part[window.core][:, :, channel], seen[window.core], "unsafe", window.target)

@@ -1,93 +1,183 @@
 """Reading a mask as people make one, into a boolean array that is true in the hole."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from uffc_fast.data.pictures import pillow
-from uffc_fast.data.pictures.photo import Photo
+from uffc_fast.data.pictures import copies, pillow
+from uffc_fast.data.pictures.drawings import distance, read_drawing, white_of
+from uffc_fast.data.pictures.photo import Photo, from_image, full_scale
+from uffc_fast.data.pictures.reading import read_pixels
+from uffc_fast.data.pictures.strokes import Unclear, strokes
 from uffc_fast.errors import InputError
 
-
-def _has_plateau(values: np.ndarray, low: float, high: float, hole: int) -> bool:
-    """Whether a solid area has one value between `low` and `high`, unlike any soft edge."""
-    between = values[(values > low) & (values <= high)]
-    if not between.size:
-        return False
-    levels, counts = np.unique(between, return_counts=True)
-    if counts.max() < max(between.size / 2, hole / 100):
-        return False
-    from scipy import ndimage
-
-    return bool(ndimage.minimum_filter(values == levels[counts.argmax()], 7).any())
+_log = logging.getLogger("uffc_fast")
 
 
-def _bright(values: np.ndarray, what: object) -> np.ndarray:
-    """Split at the middle of the range, which leaves soft and JPEG edges where they were drawn."""
-    low, high = float(values.min()), float(values.max())
-    if low == high or low >= high * 0.75:
-        return np.full(values.shape, high > 0)
-    span = high - low
-    hole = values > low + span / 2
-    greys = np.count_nonzero((values > low + span * 0.15) & (values < high - span * 0.15))
-    faint = high < 32 and np.any((values != low) & (values != high)) and high > 1
-    plateau = _has_plateau(values, low + span * 0.15, low + span / 2, int(np.count_nonzero(hole)))
-    if greys > values.size / 2 or faint or plateau:
+def _check_shape(mask: tuple[int, ...], photo: Photo, what: object) -> None:
+    """The mask must be the photo at some scale, give or take the rounding of a side."""
+    (mask_height, mask_width), (height, width) = mask[:2], photo.seen.shape[:2]
+    skew = abs(mask_width * height - mask_height * width)
+    one_pixel = max(mask_height, mask_width, height, width)
+    if skew > min(one_pixel, mask_width * height / 20):
+        turned = " as it is seen, after its EXIF rotation" if photo.turn > 4 else ""
         raise InputError(
-            f"{what} has several levels between {low:g} and {high:g}, so the hole is unclear: "
-            "paint it white on black (and give the photo before the mask)"
+            f"{what} is {mask_width}x{mask_height}, but the photo is {width}x{height}{turned}, "
+            "which is another shape"
         )
+
+
+def _resized(hole: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A pixel that any of the hole falls on is in it, so that no thin stroke is lost."""
+    for axis in (0, 1):
+        old, new = hole.shape[axis], shape[axis]
+        if new >= old:
+            hole = hole.take((2 * np.arange(new) + 1) * old // (2 * new), axis)
+        else:
+            hole = np.logical_or.reduceat(hole, np.arange(new) * old // new, axis)
     return hole
 
 
-def hole_of_array(mask: np.ndarray, what: object = "the mask") -> np.ndarray:
-    """From [H, W] or [H, W, 1 to 4]; with 2 or 4 channels the last is alpha."""
-    if mask.ndim == 2:
-        mask = mask[:, :, None]
-    if mask.ndim != 3 or not 1 <= mask.shape[2] <= 4 or not mask.size:
-        raise InputError(f"{what} must be [H, W] or [H, W, 1 to 4], not {list(mask.shape)}")
-    if mask.dtype == bool:
-        mask = mask.view(np.uint8).clip(0, 1)
-    if not np.isfinite(mask.max()):
-        raise InputError(f"{what} has values that are not finite")
-    planes = list(np.moveaxis(mask, 2, 0))
-    alpha = planes.pop() if len(planes) % 2 == 0 else None
-    brightness = planes[0]
-    for plane in planes[1:]:
-        brightness = np.maximum(brightness, plane)
-    if alpha is None or alpha.min() == alpha.max():
-        blank = alpha is not None and not alpha.any()
-        hole = _bright(brightness, what)
-        return np.zeros_like(hole) if blank and hole.all() else hole
-    opaque = _bright(alpha, what)
-    if opaque.all():
-        return _bright(brightness, what)
-    painted = brightness[opaque]
-    if float(painted.max()) - float(painted.min()) > float(alpha.max()) / 2:
-        raise InputError(
-            f"{what} has a shape in its alpha channel and another in its colours; "
-            "flatten it to white on black"
-        )
+def _has_two_colours(colours: np.ndarray) -> bool:
+    others = distance(colours, colours[0, 0]) > 0
+    second = colours[np.unravel_index(others.argmax(), others.shape)]
+    return not distance(colours, second)[others].any()
+
+
+def _painted(mask: Photo, colours: np.ndarray, photo: Photo | None, invert: bool) -> np.ndarray:
+    """The hole of a mask with no transparency: a drawing, or a copy of the photo."""
+    try:
+        drawing = read_drawing(colours, mask.is_lossy, invert)
+    except Unclear:
+        if photo is None:
+            raise
+        drawing = None
+    if drawing and (photo is None or colours.dtype == bool or _has_two_colours(colours)):
+        return drawing.hole
+
+    assert photo is not None
+    copy = copies.as_rgb(colours, white_of(colours))
+    original = copies.original(photo, copy.shape)
+    if drawing and not copies.shows_the_photo(drawing.ground, copy, original):
+        return drawing.hole
+    hole = copies.painted(copy, original, mask.is_lossy)
+    if not hole.any():
+        raise Unclear
+    return hole ^ invert
+
+
+def _erased(colours: np.ndarray, alpha: np.ndarray, photo: Photo) -> np.ndarray | None:
+    """The erased and the painted part of a copy of the photo; None if the mask is no such copy."""
+    opacity = copies.as_rgb(alpha[:, :, None], white_of(alpha))[:, :, 0]
+    solid = opacity == 255
+    copy = copies.as_rgb(colours, white_of(alpha))
+    original = copies.original(photo, copy.shape)
+    matches = copies.sampled(distance(copy, original))[copies.sampled(solid)] <= copies.SAME
+    if not matches.size or matches.mean() < 0.5:
+        return None
+    if solid.mean() < 0.5 and _is_paint(copy[solid]):  # strokes that happen to match the photo
+        return None
+
+    hole = opacity < 255
+    _, own = photo.channels()
+    if own is not None:  # what the photo never had was not erased
+        own = copies.at_size(copies.as_rgb(own[:, :, None], full_scale(own.dtype)), copy.shape)
+        hole = opacity.astype(np.int16) < own[:, :, 0].astype(np.int16) - 1
+    hole |= copies.painted(np.where(solid[:, :, None], copy, original), original)
+    return hole if hole.any() else opacity < 255
+
+
+def _is_paint(colours: np.ndarray) -> bool:
+    """Whether nearly all of these pixels, uint8 [N, 3], have one of a few colours."""
+    keys = colours[:: -(-len(colours) // 100_000)].astype(int) @ (1, 256, 256**2)
+    counts = np.sort(np.unique(keys, return_counts=True)[1])
+    return bool(counts[-8:].sum() >= 0.9 * len(keys))
+
+
+def _transparent(colours: np.ndarray, alpha: np.ndarray, photo: Photo | None) -> np.ndarray:
+    """The hole of a mask with a shape in its alpha: an erased copy, or paint on an empty layer."""
+    erased = None if photo is None else _erased(colours, alpha, photo)
+    if erased is not None:
+        return erased
+    opaque = strokes(alpha - alpha.min())
+    rgb = copies.as_rgb(colours, white_of(colours))
+    visible = rgb[opaque]
+    if len(visible) > opaque.size / 2 and not _is_paint(visible):  # a copy of some other photo
+        return alpha < alpha.max()
+    solid = rgb[alpha == alpha.max()]
+    if (solid.max(1) < 32).any() and (solid.min(1) > 223).any():
+        raise Unclear  # one shape in its alpha, and another in black and white
     return opaque
 
 
-def hole_of_image(image: Image.Image, what: object = "the mask") -> np.ndarray:
-    """As the picture is seen, after its EXIF rotation."""
+def _drawn(mask: Photo, photo: Photo | None, invert: bool) -> np.ndarray:
+    colours, alpha = mask.channels()
+    if mask.colour == "cmyk":
+        colours = copies.as_rgb(colours)
+    if alpha is not None and alpha.dtype == bool:
+        colours, alpha = colours * np.uint8(255), alpha * np.uint8(255)
+    if alpha is not None and alpha.min() < 0.75 * alpha.max():
+        return _transparent(colours, alpha, photo) ^ invert
+    hole = _painted(mask, colours, photo, invert)
+    if alpha is not None and not alpha.any() and (hole ^ invert).all():  # an empty white layer
+        return ~hole
+    return hole
+
+
+def _hole(mask: Photo, photo: Photo | None, invert: bool, what: object) -> np.ndarray:
+    if not np.isfinite([mask.pixels.min(), mask.pixels.max()]).all():
+        raise InputError(f"{what} has values that are not finite")
+    if photo is not None:
+        _check_shape(mask.seen.shape, photo, what)
+    try:
+        hole = _drawn(mask, photo, invert)
+    except Unclear:
+        raise InputError(
+            f"the hole in {what} is unclear: it is neither paint on a flat ground nor a copy of "
+            "the photo with clear paint on it. Paint it white on black (and give the photo "
+            "before the mask)"
+        ) from None
+    if photo is None or hole.shape == photo.seen.shape[:2]:
+        return hole
+    sizes = (*hole.shape[::-1], *photo.seen.shape[1::-1])
+    _log.warning("Resized %s from %dx%d to the photo's %dx%d.", what, *sizes)
+    return _resized(hole, photo.seen.shape)
+
+
+def hole_of_array(
+    mask: np.ndarray, photo: Photo | None = None, *, invert: bool = False
+) -> np.ndarray:
+    """As `read_hole`, from [H, W] or [H, W, 1 to 4]; with 2 or 4 channels the last is alpha."""
+    if mask.ndim not in (2, 3) or np.atleast_3d(mask).shape[2] > 4 or not mask.size:
+        raise InputError(f"the mask must be [H, W] or [H, W, 1 to 4], not {list(mask.shape)}")
+    if mask.dtype.kind not in "buif":
+        raise InputError(f"the mask must hold numbers, not {mask.dtype}")
+    return _hole(Photo.of(mask), photo, invert, "the mask")
+
+
+def hole_of_image(
+    image: Image.Image, photo: Photo | None = None, *, invert: bool = False
+) -> np.ndarray:
+    """As `read_hole`, from a PIL image."""
     image.load()
-    turn = pillow.orientation(image)
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-    elif image.mode not in ("1", "L", "RGB", "F") and not image.mode.startswith("I"):
-        image = image.convert("RGB")
-    return pillow.upright(hole_of_array(np.asarray(image), what), turn)
+    if image.mode == "F" or image.mode.startswith("I"):
+        mask = Photo.of(np.asarray(image))
+    elif image.mode in ("1", "L", "LA", "P", "RGB", "RGBA"):
+        mask = from_image(image, "the mask")
+    else:
+        mask = from_image(image.convert("RGBA"), "the mask")
+    mask.turn = pillow.orientation(image)
+    mask.is_lossy = image.format in ("JPEG", "MPO")
+    return _hole(mask, photo, invert, "the mask")
 
 
-def read_hole(path: Path, photo: Photo | None = None) -> np.ndarray:
+def read_hole(path: Path, photo: Photo | None = None, *, invert: bool = False) -> np.ndarray:
     """The hole that a mask file shows, as boolean [H, W], the right way up.
 
     Give the `photo` that it belongs to, if there is one: the mask may be a copy of it that was
-    painted on, or have another size. Raises `InputError` if it is unreadable or unclear.
+    erased or painted on, and is resized to it. `invert` takes the rest instead, and so black in a
+    black and white mask. Raises `InputError` if it is unreadable, unclear or of another shape.
     """
-    with pillow.opened(path) as image:
-        return hole_of_image(image, path)
+    return _hole(read_pixels(path), photo, invert, path)

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import io
+import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from uffc_fast.data.pictures import jpeg, png, tiff
+from uffc_fast.data.pictures.metadata import Blocks
 from uffc_fast.errors import InputError
 
 MAX_PIXELS = 160_000_000
@@ -62,8 +66,8 @@ def decoding(path: Path) -> Iterator[None]:
         if path.suffix.lower() in HEIC_SUFFIXES and "HEIF" not in formats():
             raise InputError(f"{path} needs the `heic` extra: pip install pillow-heif") from error
         raise InputError(
-            f"{path} is not a picture that can be read: another kind of file, or one with "
-            "floating-point or 12-bit samples"
+            f"{path} is not a picture that can be read: another kind of file, a damaged one, "
+            "or a 12-bit JPEG"
         ) from error
     except Exception as error:  # decoders raise nearly every built-in type on damaged files
         raise InputError(
@@ -71,19 +75,92 @@ def decoding(path: Path) -> Iterator[None]:
         ) from error
 
 
+def signature(path: Path) -> bytes:
+    """The first bytes of a file, which tell its format."""
+    with path.open("rb") as file:
+        return file.read(8)
+
+
+def _open(source: Path | bytes, blocks: Blocks | None = None) -> Image.Image:
+    """`blocks` is the metadata that was taken out of `source`, which may state its orientation."""
+    image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r", formats())
+    if blocks:
+        image.info.update(exif=blocks.exif, xmp=blocks.xmp)
+    return image
+
+
+def _to_8_bits(samples: np.ndarray, what: object) -> np.ndarray:
+    """Floats and wide integers state no range: white is 1, 255 or 65535, whichever fits."""
+    if samples.dtype in (np.uint8, np.uint16):
+        return (samples >> (8 * samples.itemsize - 8)).astype(np.uint8)
+    low, high = float(samples.min()), float(samples.max())
+    # A little may lie outside the range, as after sharpening.
+    for white, least in ((1, -math.inf), (255, 16), (65535, 4096)):
+        if least <= high <= 1.5 * white and low >= -0.5 * white:
+            return np.rint(samples.clip(0, white) * np.float32(255 / white)).astype(np.uint8)
+    raise InputError(
+        f"{what} has samples from {low:g} to {high:g}, so white is unclear; "
+        "scale them to run from 0 to 1, or convert it to 8 or 16 bits"
+    )
+
+
+def _open_tiff(path: Path) -> Image.Image:
+    page = tiff.main_page(path)
+    check_size(page.width, page.height, path)
+    if page.is_plain:
+        image = _open(path)
+        image.seek(page.number)
+        return image
+    pixels, count, _ = tiff.read_samples(path, page.number)
+    colours = _to_8_bits(pixels[:, :, :count], path)
+    mode = {1: "L", 3: "RGB", 4: "CMYK"}[count]
+    image = Image.frombytes(mode, (page.width, page.height), colours.tobytes())
+    if pixels.shape[2] > count:
+        image = image.convert("RGB")
+        image.putalpha(Image.fromarray(_to_8_bits(pixels[:, :, count], path)))
+    image.getexif()[ExifTags.Base.Orientation] = page.turn
+    return image
+
+
+def _open_any(path: Path) -> Image.Image:
+    start = signature(path)
+    if start.startswith(jpeg.START):
+        segments, trailer = jpeg.split(path.read_bytes())
+        _, blocks = jpeg.read_metadata(segments, trailer)
+        return _open(jpeg.pixels_only(segments, trailer is not None), blocks)
+    if start == png.SIGNATURE:
+        content = path.read_bytes()
+        _, blocks = png.read_metadata(content)
+        return _open(png.pixels_only(content), blocks)
+    if start.startswith(tiff.SIGNATURES):
+        return _open_tiff(path)
+    return _open(path)
+
+
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
-    """The file with its header read and its pixels not yet decoded."""
+    """The file's main picture, as a rule not yet decoded, whatever state its metadata is in.
+
+    A TIFF of more than 8 bits comes at 8. Raises `InputError` if the pixels cannot be read.
+    """
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-    with decoding(path), Image.open(path, formats=formats()) as image:
+    warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
+    with decoding(path), _open_any(path) as image:
         check_size(*image.size, path)
         yield image
 
 
+def valid_turn(turn: object) -> int:
+    """An EXIF orientation, or 1 if it is not one."""
+    return int(turn) if isinstance(turn, int) and turn in _TURNS else 1
+
+
 def orientation(image: Image.Image) -> int:
     """Call it after loading: Pillow turns a TIFF as it loads, and then drops the tag."""
-    turn = image.getexif().get(ExifTags.Base.Orientation)
-    return turn if turn in _TURNS else 1
+    try:
+        return valid_turn(image.getexif().get(ExifTags.Base.Orientation))
+    except Exception:  # damaged EXIF raises nearly every built-in type, and viewers ignore it
+        return 1
 
 
 def upright(pixels: np.ndarray, turn: int) -> np.ndarray:
@@ -93,6 +170,7 @@ def upright(pixels: np.ndarray, turn: int) -> np.ndarray:
 
 
 def as_stored(pixels: np.ndarray, turn: int) -> np.ndarray:
+    """The inverse of `upright`."""
     return upright(pixels, {6: 8, 8: 6}.get(turn, turn))
 
 
@@ -101,7 +179,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     elif image.mode == "F":
-        image = Image.fromarray((np.asarray(image).clip(0, 1) * 255).round().astype(np.uint8))
+        image = Image.fromarray(_to_8_bits(np.asarray(image), "the image"))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

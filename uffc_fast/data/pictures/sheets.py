@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
+from uffc_fast.console import printable
 from uffc_fast.files import atomic_write
 
 _GAP = 4
@@ -32,7 +33,7 @@ def write_sheet(
         "RGB", (len(titles) * pitch - _GAP, _TITLE + len(rows) * pitch - _GAP), "white"
     )
     draw, room = ImageDraw.Draw(sheet), cell // 7  # characters; a path's end says the most
-    for column, title in enumerate(titles):
+    for column, title in enumerate(map(printable, titles)):
         fitted = title if len(title) <= room else f"...{title[2 - room :]}"
         draw.text((column * pitch + 2, 3), fitted, "black", font_size=14)
     for row, pictures in enumerate(rows):

@@ -1,19 +1,21 @@
 """Writing a photo with nothing lost that the format can hold, and refusing one that cannot."""
 
 import io
-import zlib
+import logging
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image
 
-from uffc_fast.data.pictures import pillow
-from uffc_fast.data.pictures.photo import Photo
+from uffc_fast.data.pictures import exif, jpeg, pillow, png, tiff
+from uffc_fast.data.pictures.metadata import Metadata
+from uffc_fast.data.pictures.photo import CHANNELS, Photo, full_scale
 from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
 
-_Tag = ExifTags.Base
+_log = logging.getLogger("uffc_fast")
+
 _FORMATS = {
     **{".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP", ".avif": "AVIF"},
     **{".jpg": "JPEG", ".jpeg": "JPEG", ".heic": "HEIF", ".heif": "HEIF"},
@@ -32,129 +34,127 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "AVIF": {"quality": 100, "subsampling": "4:4:4"},
     "HEIF": {"quality": -1, "chroma": 444, "matrix_coefficients": 0},
 }
-_LONGEST_SIDE = {"JPEG": 65500, "WEBP": 16383}
-_PNG_HEADER = 33  # bytes, up to the end of IHDR
+_LONGEST_SIDE = {"JPEG": 65500, "WEBP": 16383, "AVIF": 32768, "HEIF": 16384}
 
 
-def lossless_suffix(photo: Photo) -> str:
-    return ".tif" if photo.colour == "cmyk" else ".png"
+def lossless_suffix(is_cmyk: bool) -> str:
+    """Of the format that a result has unless the user names another."""
+    return ".tif" if is_cmyk else ".png"
 
 
-def format_for(path: Path, photo: Photo | None = None) -> str:
+def format_for(path: Path) -> str:
+    """Pillow's name for the format of `path`. Raises `InputError` if it cannot be written."""
     name = _FORMATS.get(path.suffix.lower())
     if name is None:
         raise InputError(f"cannot write {path}: its name must end in one of {' '.join(_FORMATS)}")
     if name not in pillow.formats():
         raise InputError(f"writing {path} needs the `heic` extra: pip install pillow-heif")
-    if photo is not None:
-        has = {
-            "16-bit samples": photo.pixels.dtype == np.uint16,
-            "alpha": photo.has_alpha,
-            "CMYK": photo.colour == "cmyk",
-            "a grey profile": photo.colour == "grey" and bool(photo.icc),
-            "HDR or wide-gamut code points": b"cICP" in photo.chunks and not photo.icc,
-        }
-        lost = [what for what, present in has.items() if present and what not in _HOLDS[name]]
-        if max(photo.pixels.shape) > _LONGEST_SIDE.get(name, 2**31):
-            lost.append("size")
-        if lost:
-            raise InputError(
-                f"{path} would lose the photo's {' and '.join(lost)}; "
-                f"write a {lossless_suffix(photo)}"
-            )
     return name
 
 
-def _plain(pixels: np.ndarray) -> np.ndarray:
-    return pixels[:, :, 0] if pixels.shape[2] == 1 else pixels
+def check_holds(path: Path, photo: Photo, hole: np.ndarray) -> None:
+    """Raise `InputError` unless the format of `path` can hold `photo` once `hole` is filled."""
+    name = format_for(path)
+    _, alpha = photo.channels()
+    has = {
+        "16-bit samples": photo.pixels.dtype == np.uint16,
+        # A hole whose surroundings are opaque comes out opaque.
+        "alpha": alpha is not None and not (hole | (alpha == full_scale(alpha.dtype))).all(),
+        "CMYK": photo.colour == "cmyk",
+        "a grey profile": photo.colour == "grey" and photo.metadata.icc,
+        "HDR or wide-gamut code points": b"cICP" in photo.metadata.chunks
+        and not photo.metadata.icc,
+    }
+    lost = [what for what, present in has.items() if present and what not in _HOLDS[name]]
+    if max(photo.pixels.shape) > _LONGEST_SIDE.get(name, 2**31):
+        lost.append("size")
+    if lost:
+        suffix = lossless_suffix(photo.colour == "cmyk")
+        raise InputError(f"{path} would lose the photo's {' and '.join(lost)}; write a {suffix}")
 
 
-def _image(pixels: np.ndarray, photo: Photo) -> Image.Image:
+def _without_palette(photo: Photo) -> np.ndarray:
+    """The colours and any alpha, the right way up."""
+    if photo.palette is None:
+        return photo.seen
+    return np.dstack([plane for plane in photo.channels() if plane is not None])
+
+
+def _by_pillow(pixels: np.ndarray, photo: Photo, name: str, **metadata: bytes) -> bytes:
     if photo.colour == "cmyk":
-        return Image.frombytes("CMYK", pixels.shape[1::-1], pixels.tobytes())
-    image = Image.fromarray(_plain(pixels))
-    if photo.palette is not None:
-        mode = "RGBA" if photo.has_alpha else "RGB"
-        image.putpalette(photo.palette[:, : len(mode)].tobytes(), mode)
-    return image
-
-
-def _encoded(image: Image.Image, name: str, **options: Any) -> bytes:
+        image = Image.frombytes("CMYK", pixels.shape[1::-1], pixels.tobytes())
+    else:
+        image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
     buffer = io.BytesIO()
-    image.save(buffer, name, **options)
+    given = {key: content for key, content in metadata.items() if content}
+    image.save(buffer, name, **given, **_OPTIONS[name])
     return buffer.getvalue()
 
 
-def _png(pixels: np.ndarray, photo: Photo, metadata: dict[str, Any]) -> bytes:
-    metadata["pnginfo"] = PngImagePlugin.PngInfo()
-    for name, content in photo.chunks.items():
-        metadata["pnginfo"].add(name, content)
-    if photo.palette is not None or pixels.dtype == bool:
-        return _encoded(_image(pixels, photo), "PNG", **metadata)
-    # Pillow has no 16-bit colour and is several times slower, but it writes the metadata: those
-    # chunks are taken from an empty picture.
-    import imagecodecs
+def _jpeg(photo: Photo, hole: np.ndarray, metadata: Metadata) -> bytes:
+    if photo.jpeg:
+        from uffc_fast.data.pictures.coefficients import patched
 
-    empty = _encoded(Image.new("L", (1, 1)), "PNG", **metadata)
-    body = imagecodecs.png_encode(_plain(pixels).copy(), level=2, filter=imagecodecs.PNG.FILTER.SUB)
-    return b"".join(
-        (body[:_PNG_HEADER], empty[_PNG_HEADER : empty.rindex(b"IDAT") - 4], body[_PNG_HEADER:])
-    )
-
-
-def _tiff(pixels: np.ndarray, photo: Photo, tags: Image.Exif) -> bytes:
-    """An EXIF block is a TIFF header, so it only needs a strip of pixels after it.
-
-    Neither library does this whole: Pillow has no 16-bit colour, and tifffile no EXIF.
-    """
-    (height, width, channels), bilevel = pixels.shape, pixels.dtype == bool
-    samples = (
-        np.packbits(pixels, axis=1) if bilevel else pixels.astype(pixels.dtype.newbyteorder("<"))
-    )
-    strip = zlib.compress(samples.tobytes(), 1)
-    tags.endian = "<"
-    tags.update(
-        {
-            _Tag.ImageWidth: width,
-            _Tag.ImageLength: height,
-            _Tag.BitsPerSample: (1 if bilevel else 8 * pixels.itemsize,) * channels,
-            _Tag.Compression: 8,
-            _Tag.PhotometricInterpretation: {"grey": 1, "rgb": 2, "cmyk": 5}[photo.colour],
-            _Tag.StripOffsets: 0,  # Pillow adds the header's length
-            _Tag.SamplesPerPixel: channels,
-            _Tag.RowsPerStrip: height,
-            _Tag.StripByteCounts: len(strip),
-        }
-    )
-    if photo.has_alpha:
-        tags[_Tag.ExtraSamples] = (2,)
-    if photo.icc:
-        tags[_Tag.InterColorProfile] = photo.icc
-    if photo.dpi and _Tag.XResolution not in tags:
-        tags.update(
-            {_Tag.XResolution: photo.dpi[0], _Tag.YResolution: photo.dpi[1], _Tag.ResolutionUnit: 2}
-        )
-    return tags.tobytes().removeprefix(b"Exif\0\0") + strip
-
-
-def write_photo(photo: Photo, path: Path) -> None:
-    """A JPEG keeps its orientation tag. Other formats are stored upright: viewers ignore theirs."""
-    name = format_for(path, photo)
-    pixels, exif = photo.pixels if name == "JPEG" else photo.seen, Image.Exif()
-    exif.update(photo.exif)
-    if _Tag.Orientation in exif:
-        exif[_Tag.Orientation] = photo.turn if name == "JPEG" else 1
-    if photo.palette is not None and name != "PNG":
-        pixels = photo.palette[pixels[:, :, 0], : 3 + photo.has_alpha]
-        photo = Photo(pixels, "rgb", icc=photo.icc, dpi=photo.dpi)
-    given = {"exif": exif.tobytes() if exif else None, "icc_profile": photo.icc, "dpi": photo.dpi}
-    metadata = {key: item for key, item in given.items() if item}
-    if name == "PNG":
-        content = _png(pixels, photo, metadata)
-    elif name == "TIFF":
-        content = _tiff(pixels, photo, exif)
+        content = patched(photo.jpeg, photo.pixels, pillow.as_stored(hole, photo.turn))
     else:
-        options = photo.jpeg if name == "JPEG" and photo.jpeg else _OPTIONS[name]
-        content = _encoded(_image(pixels, photo), name, **metadata, **options)
+        colours, _ = photo.channels()
+        content = _by_pillow(pillow.as_stored(colours, photo.turn), photo, "JPEG")
+    return jpeg.with_metadata(content, metadata)
+
+
+def _encoded(photo: Photo, hole: np.ndarray, name: str, metadata: Metadata) -> bytes:
+    if name == "JPEG":
+        return _jpeg(photo, hole, metadata)
+    if name == "PNG":
+        return png.encode(photo.seen, photo.palette, metadata)
+    pixels = _without_palette(photo)
+    if name == "TIFF":
+        spare = None if photo.spare is None else pillow.upright(photo.spare, photo.turn)
+        return tiff.encode(tiff.Samples(pixels, CHANNELS[photo.colour], spare), metadata)
+    if name == "AVIF":  # if it finds this tag, Pillow encodes all of the EXIF again
+        metadata.tags.take(ExifTags.Base.Orientation)
+    metadata.state_resolution()
+    block = metadata.tags.to_bytes()
+    block = block and exif.PREFIX + block
+    return _by_pillow(pixels, photo, name, exif=block, xmp=metadata.xmp, icc_profile=metadata.icc)
+
+
+def _no_place_for(photo: Photo, name: str) -> list[str]:
+    """The names of the metadata that the format cannot hold."""
+    metadata, lost = photo.metadata, []
+    if name != "PNG":
+        restated = (b"pHYs", b"sRGB")  # as the resolution, and by having no profile
+        lost += [png.chunk_name(chunk) for chunk in metadata.chunks if chunk not in restated]
+    if name != "JPEG" and metadata.segments:
+        lost.append("the JPEG segment APP12")
+    if name != "TIFF" and photo.spare is not None:
+        lost.append("the TIFF's spare channels")
+    if name not in ("PNG", "JPEG"):
+        lost += [f"the text {text.keyword!r}" for text in metadata.texts]
+    if name not in ("PNG", "JPEG", "TIFF") and metadata.resources:
+        lost.append("IPTC and Photoshop's resources")
+    return lost
+
+
+def write_photo(photo: Photo, hole: np.ndarray, path: Path) -> None:
+    """Write a photo that has changed only in `hole`, and log what the file does not carry.
+
+    A JPEG keeps its orientation tag. Other formats are stored upright: viewers ignore theirs.
+    Raises `InputError` if the format cannot hold the pixels.
+    """
+    check_holds(path, photo, hole)
+    name = format_for(path)
+    metadata = photo.metadata.for_writing(photo.turn if name == "JPEG" else 1)
+    try:
+        content = _encoded(photo, hole, name, metadata)
+    except (OSError, ValueError, RuntimeError) as error:  # each encoder has its own
+        raise InputError(f"cannot write {path}: {error}") from error
     with atomic_write(path) as temporary:
         temporary.write_bytes(content)
+
+    if dropped := dict.fromkeys(metadata.dropped + _no_place_for(photo, name)):
+        _log.warning("Not carried into %s: %s.", path, "; ".join(dropped))
+    if name == "PNG" and metadata.resources:
+        _log.info("%s holds the IPTC block as PNG text, which not every program reads.", path)
+    if name == "AVIF" or (name == "JPEG" and not photo.jpeg):
+        _log.warning("%s is lossy, so pixels outside the hole change a little too.", path)

@@ -1,0 +1,165 @@
+"""Nothing is overwritten, any name works, and a mistake is an error before the work."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import uffc_fast as uf
+from support import photo_folder, picture, small_model, uffc
+from uffc_fast.inference import demo, export, windows
+
+PIXELS = picture(56, 48)
+IMAGE = Image.fromarray(PIXELS)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_derived_name_is_replaced_only_with_overwrite(inpaint):
+    IMAGE.save("a.jpg")
+    IMAGE.rotate(180).save("a.png")
+    assert inpaint("a.jpg") == 0
+    first = Path("a_inpainted.png").read_bytes()
+    assert "--overwrite" in inpaint("a.png") and Path("a_inpainted.png").read_bytes() == first
+    assert inpaint("a.png", "--overwrite") == 0 and Path("a_inpainted.png").read_bytes() != first
+    assert inpaint("a.jpg", "--out", "a_inpainted.png") == 0
+    assert Path("a_inpainted.png").read_bytes() == first
+
+
+def test_a_folder_is_checked_whole_before_any_result(inpaint, tmp_path):
+    photo_folder(tmp_path / "in", 2)
+    for folder in ("in/2024", "out", "elsewhere"):
+        (tmp_path / folder).mkdir()
+        IMAGE.save(f"{folder}/photo1.png")
+    (tmp_path / "in" / "link").symlink_to(tmp_path / "elsewhere")
+    before = contents(tmp_path)
+    assert "--overwrite" in inpaint("in", "--out", "out")
+    for folder in ("in/2024", "elsewhere"):
+        assert "never overwritten" in inpaint("in", "--out", folder, "--overwrite")
+    assert contents(tmp_path) == before
+
+
+def test_a_model_is_not_replaced_whatever_its_name(inpaint, tmp_path):
+    IMAGE.save("a.png")
+    uf.save(small_model(), "weights.png")
+    assert "a model or a checkpoint" in inpaint("a.png", "--out", "weights.png")
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
+def test_an_export_replaces_only_an_export(tmp_path, suffix):
+    source, other, out = (tmp_path / f"{name}{suffix}" for name in ("a", "b", os.fsdecode(b"\xe9")))
+    uf.save(small_model("lama"), source)
+    uf.save(small_model(), other)
+    torch.save({"state_dict": {"generator.a": torch.ones(1)}}, tmp_path / "training.pth")
+    before = contents(tmp_path)
+    for target in (source, other, tmp_path / "training.pth"):
+        assert "never overwritten" in uffc("export", source, target)
+    assert contents(tmp_path) == before
+    assert uffc("export", source, tmp_path / f"c{suffix}") == 0
+    assert uffc("export", source, tmp_path / f"c{suffix}") == 0
+    assert uffc("export", source, out) == 0
+
+
+def test_export_leaves_the_callers_mae_alone(priors):
+    model = small_model("uffc-far", **priors)
+    model.frozen.mae.half()
+    export._Whole(model)
+    assert {p.dtype for p in model.frozen.mae.parameters()} == {torch.float16}
+
+
+def test_the_demo_checks_its_sheet_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(demo, "inpaint", lambda _, photo, *args, **options: photo)
+    IMAGE.save("demo.png")
+    assert "--overwrite" in uffc("demo") and Image.open("demo.png").size == IMAGE.size
+    assert "not a writable folder" in uffc("demo", "--out", "demo.png/a.png")
+    assert uffc("demo", "--overwrite") == 0 and Image.open("demo.png").size != IMAGE.size
+
+
+def test_odd_names_work_and_are_escaped(inpaint, tmp_path, capsys, caplog):
+    name = os.fsdecode(b"caf\xe9\x1b[2J\n")
+    IMAGE.save(f"{name}.jpg")
+    assert inpaint(f"{name}.jpg", "--format", "jpg") == 0
+    assert Path(f"{name}_inpainted.jpg").exists()
+    assert capsys.readouterr().out == "caf\\xe9\\x1b[2J\\n_inpainted.jpg\n"
+    assert inpaint(f"{name}.png").isprintable()
+
+    folder = photo_folder(tmp_path / "in", 1)
+    for left_out in (f"{name}.cr2", ".hidden.png", "stray_mask.png", ".DS_Store"):
+        (folder / left_out).touch()
+    (folder / "photo0_mask.png").write_bytes(Path("mask.png").read_bytes())
+    assert inpaint("in", mask="in") == 0
+    named = [line.split(": ")[1] for line in caplog.messages if line.startswith("Left out")]
+    assert named == ["in/.hidden.png", "in/caf\\xe9\\x1b[2J\\n.cr2", "in/stray_mask.png"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--out", "b.png", "--format", "jpg"], "--format has no effect"),
+        (["--mae", "somewhere"], "no effect"),
+        (["--steps", "3"], "add fit"),
+        (["--device", "meta"], "cannot use device"),
+        (["--out", "x" * 300 + ".png"], "too long"),
+        (["--invert"], "89% of the photo"),
+    ],
+)
+def test_a_mistaken_option_is_one_line(inpaint, tmp_path, arguments, cause):
+    IMAGE.save("a.png")
+    before = contents(tmp_path)
+    assert cause in inpaint("a.png", *arguments) and contents(tmp_path) == before
+
+
+def test_options_with_no_effect_in_python():
+    with pytest.raises(uf.InputError, match=r"give model\.to\('cpu'\)"):
+        uf.Inpainter(small_model(), device="cpu")
+    with pytest.raises(uf.InputError, match="no effect without one"):
+        uf.Inpainter(None, fit=True)
+    with pytest.raises(uf.InputError, match="cannot use device"):
+        uf.Inpainter(None, device="gpu")
+
+
+def test_a_hole_of_over_80_percent_needs_insisting_on():
+    model, hole = small_model(), np.ones((48, 56), bool)
+    hole[:9] = False
+    with pytest.raises(uf.InputError, match=r"81%.*--invert.*--large-hole"):
+        uf.inpaint(model, PIXELS, hole)
+    changed = (uf.inpaint(model, PIXELS, hole, large_hole=True) != PIXELS).any(2)
+    assert np.array_equal(changed, hole)
+
+
+@pytest.mark.parametrize(("count", "images"), [(3, 2), (2, 3), (4, 1), (5, 2)])
+def test_n_masks_for_m_images(count, images):
+    model, batch = small_model(), torch.rand(images, 3, 32, 40)
+    masks = torch.zeros(count, 32, 40)
+    for index in range(count):
+        masks[index, 4 * index + 2 : 4 * index + 5, 5:20] = 1
+    for given in (masks, masks[:, None], masks.numpy()):
+        with pytest.raises(uf.InputError, match=f"{count} masks for {images} image"):
+            uf.inpaint(model, batch, given)
+    with pytest.raises(uf.InputError, match=f"{count} masks for 1 image"):
+        uf.inpaint(model, batch[0], masks)
+    changed = (uf.inpaint(model, batch[:1].expand(count, -1, -1, -1), masks) != batch[0]).any(1)
+    assert torch.equal(changed, masks.bool())
+    in_colour = uf.inpaint(model, batch[0], masks[:1].expand(3, -1, -1))
+    assert torch.equal(in_colour, uf.inpaint(model, batch[0], masks[0]))
+
+
+def test_a_strip_is_not_enlarged_past_its_height(monkeypatch):
+    sizes, interpolate = [], windows.F.interpolate
+
+    def measured(*args, **options):
+        result = interpolate(*args, **options)
+        sizes.append(result.numel())
+        return result
+
+    monkeypatch.setattr(windows.F, "interpolate", measured)
+    hole = np.zeros((1, 40_000), bool)
+    hole[:, 10_000:30_000] = True
+    uf.inpaint(small_model(), np.zeros(hole.shape, np.uint8), hole)
+    assert max(sizes) < 2 * hole.size
