@@ -95,16 +95,16 @@ def _add_hidden_paint(hole: np.ndarray, mask: np.ndarray, is_exact: bool) -> Non
     """Close the gaps in a stroke where the photo happens to have the paint's own colour."""
     box = bounds(hole, 8)
     found, colours = hole[box], mask[box]
-    is_paint = np.zeros_like(found)
+    from_paint = np.full(found.shape, 255, np.uint8)
     for colour in _paint_colours(colours[found]):
-        is_paint |= distance(colours, colour) <= (1 if is_exact else 2 * SAME)
+        np.minimum(from_paint, distance(colours, colour), out=from_paint)
     closed = ~grown(~grown(found, 3), 3)
-    if not is_exact:  # noise also hides where a stroke ends
-        closed = grown(closed, 2)
     gaps, count = ndimage.label(~closed)
     is_open = np.zeros(count + 1, bool)
     is_open[np.concatenate([gaps[0], gaps[-1], gaps[:, 0], gaps[:, -1]])] = True
-    found |= is_paint & (closed | ~is_open[gaps])
+    found |= (closed | ~is_open[gaps]) & (from_paint <= (1 if is_exact else SAME))
+    if not is_exact:  # noise also hides where a stroke ends
+        found |= grown(closed, 2) & (from_paint <= 2 * SAME)
 
 
 def _shift(mask: np.ndarray, photo: np.ndarray) -> np.ndarray:

@@ -62,7 +62,8 @@ def _painted(mask: Photo, colours: np.ndarray, photo: Photo | None, invert: bool
     original = copies.original(photo, copy.shape)
     if drawing and not copies.shows_the_photo(drawing.ground, copy, original):
         return drawing.hole
-    hole = copies.painted(copy, original, mask.is_lossy)
+    is_resized = copy.shape[:2] != photo.seen.shape[:2]
+    hole = copies.painted(copy, original, mask.is_lossy or is_resized)
     if not hole.any():
         raise Unclear
     return hole ^ invert
