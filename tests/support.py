@@ -129,3 +129,9 @@ def from_hub(load, name):
         return load(name)
     except uf.InputError as error:
         pytest.skip(str(error))
+
+
+def logged(run, name):
+    """Each step's value of `name` in a run's log."""
+    records = map(json.loads, (run / "log.jsonl").read_text().splitlines())
+    return {record["step"]: record[name] for record in records if name in record}

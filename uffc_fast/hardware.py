@@ -28,6 +28,8 @@ def pick_device(name: str | None = None) -> torch.device:
     """The device of that name; by default a GPU, if PyTorch can use one."""
     if name in (None, "auto"):
         name = "cuda" if cards.usable() else "cpu"
+    elif str(name).startswith("meta"):
+        raise InputError(f"cannot use device {name!r}: it computes nothing")
     elif str(name).startswith("cuda") and (fault := cards.fault()):
         raise InputError(f"cannot use device {name!r}: {fault}")
     try:

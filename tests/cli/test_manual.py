@@ -58,7 +58,7 @@ def small(tmp_path, monkeypatch, recipe, mae_folder):
 
     resumed = resolve.resumed
     monkeypatch.setattr(resolve, "_settled", shrunk)
-    monkeypatch.setattr(resolve, "resumed", lambda stored, given: resumed(stored, {"steps": 3}))
+    monkeypatch.setattr(resolve, "resumed", lambda stored, *_: resumed(stored, {"steps": 3}))
     monkeypatch.setattr(
         autoencoding, "_RECIPE", dataclasses.replace(autoencoding._RECIPE, steps=1, batch=1)
     )

@@ -40,7 +40,7 @@ def test_files_as_people_save_them(tmp_path, encoding):
         (b"loss: 3", "is a section"),
         (b"loss:\n\tl1: 3", "not valid YAML"),
         (b"model: {size: 64}", "did you mean 'size'"),
-        (b"format_version: 2", "format version 2"),
+        (b"format_version: 3", "format version 3"),
         (b"lr: !!python/object/apply:os.getcwd []", "lr must be a number"),
     ],
 )

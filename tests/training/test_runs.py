@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import uffc_fast as uf
-from support import DATA, ROOT, TOY, as_flags, small_model, two_ranks, uffc
+from support import DATA, ROOT, TOY, as_flags, logged, small_model, two_ranks, uffc
 from uffc_fast.training import autoencoding, checkpoint
 from uffc_fast.weights import tensors
 
@@ -38,7 +38,7 @@ def assert_identical(a, b):
     [{}, {"preset": "tiny", "precision": "bfloat16", "size": 64, "min_size": 32, "size_cycle": 4}],
 )
 def test_resuming_is_exact(photos, tmp_path, recipe, more):
-    settings = recipe | {"loss.self_perceptual_start": 2} | more
+    settings = recipe | {"loss.self_perceptual_start": 2, "decay_steps": 6} | more
     uf.train(photos, tmp_path / "whole", **settings | {"steps": 6})
     uf.train(photos, tmp_path / "parts", **settings | {"steps": 3})
     model = uf.train(photos, tmp_path / "parts", resume=True, steps=6, workers=1)
@@ -178,7 +178,9 @@ def test_fine_tuning_is_gentle(photos, tmp_path, recipe, caplog):
     model = uf.train(photos, run, resume=True, steps=4)
     assert (model.config.unit, model.config.blocks, model.config.equalize) == ("ffc", 2, False)
     assert_identical(dict(model.named_buffers()), dict(start.named_buffers()))
-    assert 0 < (model.decoder.head.weight - start.decoder.head.weight).abs().max() < 1e-4
+    rate = 1e-4  # a tenth of the preset's; Adam has taken two steps of about that length
+    assert logged(run, "lr")[4] == pytest.approx(rate)
+    assert 0 < (model.decoder.head.weight - start.decoder.head.weight).abs().max() < 2 * rate
     assert "new discriminator" in caplog.text and "statistics are frozen" in caplog.text
 
     again = tmp_path / "again"

@@ -47,9 +47,9 @@ def test_round_trip(tmp_path, overrides):
 
 def test_a_later_format_is_refused(tmp_path):
     safetensors.torch.save_file(
-        {}, tmp_path / "m.safetensors", {"format": "uffc-fast", "format_version": "2"}
+        {}, tmp_path / "m.safetensors", {"format": "uffc-fast", "format_version": "3"}
     )
-    with pytest.raises(uf.InputError, match="format version 2"):
+    with pytest.raises(uf.InputError, match=r"format version 3, .* upgrade"):
         uf.load(tmp_path / "m.safetensors")
 
 

@@ -53,7 +53,9 @@ def test_every_setting_keeps_its_value(stored):
 
 def test_it_resumes_as_it_would_have(stored, photos):
     """The second new step's losses depend on the weights and on all of Adam's state."""
-    model = uf.train(photos, stored, resume=True, steps=6)
+    # 0.1.0 kept the stored decay when a run was made longer.
+    decay = yaml.safe_load((stored / "config.yaml").read_bytes())["decay_steps"]
+    model = uf.train(photos, stored, resume=True, steps=6, decay_steps=decay)
     for step in (5, 6):
         expected, found = (
             logged(stored / "expected.jsonl", step),

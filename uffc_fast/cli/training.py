@@ -6,6 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from uffc_fast.cli.options import Backend, Device, Precision, print_table
+from uffc_fast.console import printable
+from uffc_fast.errors import InputError
 
 Folder = Annotated[Path, typer.Argument(help="Photos, in any formats and subfolders.")]
 Out = Annotated[Path, typer.Option(help="The run's folder.")]
@@ -28,9 +30,15 @@ Memory = Annotated[float | None, typer.Option(help="GiB to stay within. By defau
 
 
 def _overrides(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
-    from uffc_fast.settings import parse_assignments
+    from uffc_fast.settings import dotted, parse_assignments
+    from uffc_fast.training.config import TrainConfig
 
-    return {k: v for k, v in flags.items() if v is not None} | parse_assignments(assignments or ())
+    given = {key: item for key, item in flags.items() if item is not None}
+    assigned = parse_assignments(assignments or ())
+    for key in sorted(given.keys() & assigned.keys()):
+        if dotted(TrainConfig, {key: given[key]}) != dotted(TrainConfig, {key: assigned[key]}):
+            raise InputError(f"--{key} {given[key]} and --set {key}={assigned[key]} disagree")
+    return given | assigned
 
 
 def train(
@@ -55,6 +63,7 @@ def train(
 
     flags = _overrides(
         set_,
+        preset=preset,
         size=size,
         batch=batch,
         steps=steps,
@@ -70,9 +79,9 @@ def train(
         config=config,
         init=init,
         resume=resume,
-        **resolve.requested(preset, None, flags),
+        **resolve.requested(None, None, flags),
     )
-    print(out / "model.safetensors")
+    print(printable(out / "model.safetensors"))
 
 
 def train_mae(
@@ -81,7 +90,9 @@ def train_mae(
     batch: BatchSize = None,
     steps: Steps = None,
     val: Val = None,
-    init: Annotated[str, typer.Option(help="The MAE to start from.")] = "facebook/vit-mae-base",
+    init: Annotated[
+        str | None, typer.Option(help="The MAE to start from. By default facebook/vit-mae-base.")
+    ] = None,
     resume: Resume = False,
     config: Config = None,
     set_: Set = None,
@@ -95,7 +106,7 @@ def train_mae(
     autoencoding.train_mae(
         folder, out, config=config, init=init, resume=resume, **resolve.requested(None, None, flags)
     )
-    print(out / "model.safetensors")
+    print(printable(out / "model.safetensors"))
 
 
 def plan(
@@ -110,11 +121,14 @@ def plan(
     precision: Precision = None,
 ) -> None:
     """Predict the memory of a training step, with no GPU and no downloads."""
-    from uffc_fast.training import planning, resolve
+    from uffc_fast.training import idle, planning, resolve
     from uffc_fast.training.allocator import GIB
 
-    flags = _overrides(set_, size=size, batch=batch, memory=memory, precision=precision)
-    settings = resolve.from_scratch(resolve.requested(preset, config, flags))
+    flags = _overrides(
+        set_, preset=preset, size=size, batch=batch, memory=memory, precision=precision
+    )
+    settings = resolve.from_scratch(resolve.requested(None, config, flags))
+    idle.check(settings, flags)
     precision = "bfloat16" if settings.precision == "auto" else settings.precision
     found = planning.planner(settings, precision).fit((settings.memory or float("inf")) * GIB)
     print(

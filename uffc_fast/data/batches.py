@@ -1,6 +1,8 @@
 """Training batches. Each is a function of the seed and the step, so resuming needs no state."""
 
+import functools
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +14,8 @@ from torch import Tensor
 
 from uffc_fast.data.crops import Augmentation, random_crop
 from uffc_fast.data.folder import Files, shuffled
-from uffc_fast.data.masks import random_mask, resize_mask
-from uffc_fast.data.pictures.holes import read_hole
+from uffc_fast.data.masks import random_mask
+from uffc_fast.data.own_masks import OwnMasks
 from uffc_fast.errors import InputError
 
 Item = TypeVar("Item")
@@ -23,12 +25,15 @@ _MAX_FAILURES = 1000  # in a row, after which a folder counts as unreadable
 
 
 class Batch(NamedTuple):
+    """Photos and their holes, as bytes on the host or as floats on a device."""
+
     image: Tensor  # [B, 3, H, W]
     mask: Tensor  # [B, 1, H, W]
     valid: Tensor | None = None  # [B, 1, H, W]: where `image` is known even to the loss
 
     @classmethod
     def of(cls, images: Sequence[np.ndarray], *masks: Sequence[np.ndarray]) -> "Batch":
+        """From uint8 [H, W, 3] `images`, their boolean [H, W] masks, and perhaps `valid`."""
         planes = (torch.from_numpy(np.stack(m))[:, None] for m in masks)
         return cls(torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2), *planes)
 
@@ -44,6 +49,7 @@ class Batch(NamedTuple):
         return Batch._make(t if t is None else t.pin_memory() for t in self)
 
     def part(self, rows: slice) -> "Batch":
+        """A view of the images in `rows`."""
         return Batch._make(t if t is None else t[rows] for t in self)
 
 
@@ -64,6 +70,8 @@ def _first_readable(
         try:
             return read(files[i])
         except InputError as error:
+            if not os.path.isdir(files[i].parent):  # noqa: PTH112 (a lost disk may raise)
+                raise InputError(f"the folder {files[i].parent} has vanished") from error
             faults[str(files[i])] = last = str(error)
     raise InputError(f"none of the pictures in {files.root} can be read; for one, {last}")
 
@@ -73,7 +81,7 @@ class PhotoBatches:
     """`batches[step]` is that step's batch and the files that could not be read for it."""
 
     photos: Files
-    masks: Files | str
+    masks: OwnMasks | str
     augmentation: Augmentation
     size_at: Callable[[int], int]
     batch: int
@@ -92,9 +100,9 @@ class PhotoBatches:
         )
         if isinstance(self.masks, str):
             return image, random_mask(self.masks, rng, size, size)
-        index = int(rng.integers(len(self.masks)))
-        hole = _first_readable(self.masks, index, read_hole, faults, position)
-        return image, resize_mask(hole, size, size)
+        index = int(rng.integers(len(self.masks.files)))
+        read = functools.partial(self.masks.read, size=size)
+        return image, _first_readable(self.masks.files, index, read, faults, position)
 
     def __getitem__(self, step: int) -> tuple[Batch | InputError, dict[str, str]]:
         first, size = (step * self.ranks + self.rank) * self.batch, self.size_at(step)

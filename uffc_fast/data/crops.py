@@ -1,6 +1,8 @@
 """Square crops of photos: random and augmented for training, central for scoring."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +10,9 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image, ImageOps
 
+from uffc_fast.data.photos import is_sheet
 from uffc_fast.data.pictures import pillow
+from uffc_fast.errors import InputError
 from uffc_fast.settings import check_ranges
 
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -16,12 +20,22 @@ _LUMA = np.array([0.299, 0.587, 0.114])
 
 @dataclass(frozen=True)
 class Augmentation:
+    """How training crops vary. Raises `InputError` for a value that is out of range."""
+
     scale: float = 16.0  # a crop covers from 1 to this many times its size, as the photo allows
     flip: bool = True
     colour: float = 0.1  # brightness, contrast and saturation each change by up to this share
 
     def __post_init__(self) -> None:
         check_ranges(self, scale=(1, 1024), colour=(0, 1))
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    with pillow.opened(path) as image:
+        if is_sheet(path, image.size):
+            raise InputError(f"{path} is a contact sheet, not a photo")
+        yield image
 
 
 def _cut(image: Image.Image, size: int, side: float, across: float, down: float) -> Image.Image:
@@ -47,7 +61,7 @@ def _recolour(crop: Image.Image, rng: Generator, strength: float) -> Image.Image
 
 def random_crop(path: Path, size: int, rng: Generator, augmentation: Augmentation) -> np.ndarray:
     """uint8 [size, size, 3]. A photo smaller than that is enlarged."""
-    with pillow.opened(path) as image:
+    with _opened(path) as image:
         largest = min(*image.size, size * augmentation.scale)
         side = min(largest, round(size * (largest / size) ** rng.random()))
         crop = _cut(image, size, side, rng.random(), rng.random())
@@ -61,6 +75,6 @@ def random_crop(path: Path, size: int, rng: Generator, augmentation: Augmentatio
 
 def centre_crop(path: Path, size: int | None) -> np.ndarray:
     """The largest central square at `size`, or with None the whole photo, the right way up."""
-    with pillow.opened(path) as image:
+    with _opened(path) as image:
         crop = _cut(image, size, min(image.size), 0.5, 0.5) if size else pillow.to_rgb(image)
         return pillow.upright(np.asarray(crop), pillow.orientation(image))

@@ -110,10 +110,12 @@ def _centre(height: int, width: int, share: float) -> np.ndarray:
 
 
 def resize_mask(mask: np.ndarray, height: int, width: int) -> np.ndarray:
+    """A boolean mask at [height, width], by nearest neighbour."""
     return np.array(Image.fromarray(mask).resize((width, height), Image.Resampling.NEAREST))
 
 
 def random_mask(kind: str, rng: Generator, height: int, width: int) -> np.ndarray:
+    """A mask of one of `KINDS`. Raises `InputError` for another kind, or a side under 16."""
     if kind not in KINDS:
         raise InputError(f"unknown mask kind {kind!r}; there are {', '.join(KINDS)}")
     if min(height, width) < 16:

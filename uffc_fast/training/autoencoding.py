@@ -14,21 +14,22 @@ from uffc_fast.errors import InputError
 from uffc_fast.models.config import MAE
 from uffc_fast.models.mae import GRID, PATCH, SIDE, Mae, denormalise, normalise, patches, unpatch
 from uffc_fast.settings import updated
-from uffc_fast.training import checkpoint, distributed, resolve
+from uffc_fast.training import checkpoint, distributed, idle, resolve
 from uffc_fast.training.allocator import Budget
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.learner import Learner
-from uffc_fast.training.run import Place, launch
+from uffc_fast.training.run import Place, launch, prepare, resuming
 from uffc_fast.training.stepper import Stepper
 from uffc_fast.weights.pretrained import load_mae, save_mae
 
 HIDDEN = GRID * GRID * 3 // 4
 _RECIPE = TrainConfig(
-    batch=16, steps=5000, lr=3e-5, warmup=100, masks="mixed", average=0.99, val_every=500
+    batch=16, steps=5000, lr=3e-5, max_warmup=100, masks="mixed", average=0.99, val_every=500
 )
 
 
 def touched(mask: Tensor) -> Tensor:
+    """Boolean [B, patches]: those that hold any of the hole in `mask`."""
     return F.max_pool2d(mask, PATCH).flatten(1) > 0
 
 
@@ -39,6 +40,8 @@ def choose_hidden(mask: Tensor, noise: Tensor) -> Tensor:
 
 
 class Autoencoding(Learner[Mae]):
+    """Trains `mae` to give the pixels of hidden patches. `Learner` describes the methods."""
+
     def __init__(self, config: TrainConfig, device: torch.device, mae: Mae) -> None:
         super().__init__(config, device, mae, None)
 
@@ -84,26 +87,29 @@ def train_mae(
     out: Place,
     *,
     config: str | Path | None = None,
-    init: str = MAE,
+    init: Place | None = None,
     resume: bool = False,
     **overrides: Any,
 ) -> Mae:
-    """Like `train`. The result is for the setting `model.mae` of a model with priors."""
-    out, given, stored = Path(out), resolve.requested(None, config, overrides), None
+    """Like `train`, and it raises the same errors. `init` is by default `facebook/vit-mae-base`.
+
+    Returns the MAE, which is for the setting `model.mae` of a model with priors.
+    """
+    out = Path(out)
+    given = resolve.requested(None, config, overrides)
+    prepare(out, given, init, resume)
     if resume:
-        stored = checkpoint.read(out, "mae")
-        settings, init = (
-            resolve.resumed(stored[1]["config"], given),
-            str(out / checkpoint.CHECKPOINT),
-        )
+        settings, stored = resuming(out, "mae", given)
+        source = str(out / checkpoint.CHECKPOINT)
     else:
-        checkpoint.refuse_existing(out)
-        settings = updated(_RECIPE, given)
+        settings, stored = updated(_RECIPE, given), None
+        source = MAE if init is None else str(init)
+    idle.check_for_mae(settings, overrides)
     if settings.size != SIDE or settings.min_size:
         raise InputError(f"the MAE always works at {SIDE} px")
 
     def make(device: torch.device, _: Budget) -> tuple[Autoencoding, Stepper]:
-        learner = Autoencoding(settings, device, load_mae(init))
+        learner = Autoencoding(settings, device, load_mae(source))
         return learner, Stepper(learner)
 
     return launch(settings, folder, out, stored, make).average

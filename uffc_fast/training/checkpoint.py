@@ -1,19 +1,21 @@
 """A run's folder, and the checkpoint that lets it go on."""
 
 import contextlib
+import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from filelock import FileLock, Timeout
 
 from uffc_fast.errors import InputError
 from uffc_fast.files import PARTIAL
+from uffc_fast.outputs import check_writable
 from uffc_fast.training.learner import Learner
-from uffc_fast.training.report import LOG
+from uffc_fast.training.report import EVENTS, LOG
 from uffc_fast.weights import tensors
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -21,6 +23,7 @@ MODEL = "model.safetensors"
 BEST = "best.safetensors"
 CONFIG = "config.yaml"
 PREVIEWS = "previews"
+_FILES = (CHECKPOINT, MODEL, BEST, CONFIG, LOG)
 
 
 @dataclass
@@ -31,12 +34,37 @@ class Position:
     best: float | None = None
     photos: int = 0  # the fingerprint of the list of files
     unreadable: list[str] = field(default_factory=list)
+    held_out: int | None = None  # the fingerprint of the files that `best` was scored on
+
+
+class Checkpoint(NamedTuple):
+    """A checkpoint as it was read, with the format `version` of its file."""
+
+    state: tensors.State
+    position: Position
+    config: dict[str, Any]
+    precision: str
+    version: int
+
+
+def preview(out: Path, step: int) -> Path:
+    """Where the run in `out` keeps the validation sheet of `step`."""
+    return out / PREVIEWS / f"{step:08d}.jpg"
+
+
+def check_folder(out: Path) -> None:
+    """Raise `InputError` unless all of a run's files can be written in `out`."""
+    if out.is_file():
+        raise InputError(f"{out} is a file; --out names the run's folder")
+    for path in (*(out / name for name in _FILES), preview(out, 0), out / EVENTS / "events"):
+        check_writable(path)
 
 
 def refuse_existing(out: Path) -> None:
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file; --out names the run's folder")
-    if found := [name for name in (CHECKPOINT, MODEL, BEST, CONFIG, LOG) if (out / name).exists()]:
+    """Raise `InputError` if a new run in `out` would replace any file."""
+    found = [name for name in _FILES if os.path.lexists(out / name)]
+    found += [f"{PREVIEWS}/{path.name}" for path in (out / PREVIEWS).glob("[0-9]" * 8 + ".jpg")]
+    if found:
         advice = "continue it with --resume, or choose" if CHECKPOINT in found else "choose"
         raise InputError(f"{out} already holds {found[0]}; {advice} another --out")
 
@@ -56,29 +84,79 @@ def owning(out: Path) -> Iterator[None]:
         yield
 
 
-def read(out: Path, holding: str) -> tuple[tensors.State, dict[str, Any]]:
-    """`holding` is the key of the header that tells a generator's run from an MAE's."""
-    if not (out / CHECKPOINT).is_file():
-        raise InputError(f"nothing to resume: {out / CHECKPOINT} does not exist")
-    state, header = tensors.read(out / CHECKPOINT)
-    if "step" not in header:
-        raise InputError(f"{out / CHECKPOINT} is a model, not a checkpoint; use it with --init")
+def _compare_with_model(out: Path, state: tensors.State) -> None:
+    """Format version 1 has no checksum, but the model file holds a second copy of the average.
+
+    A kill between the two writes leaves most of their tensors different, and damage only a few.
+    """
+    try:
+        model = tensors.read(out / MODEL)[0]
+    except (InputError, OSError):
+        return  # then there is no good model to lose
+    average = tensors.under(state, tensors.AVERAGE)
+    different = [k for k in model if k in average and not torch.equal(model[k], average[k])]
+    if 0 < len(different) < len(model) / 4:
+        raise InputError(
+            f"{out / CHECKPOINT} or {MODEL} is damaged: they differ in {different[0]} "
+            "(if it is the model, move that away and resume)"
+        )
+
+
+def _read_sound(out: Path, holding: str) -> Checkpoint:
+    path = out / CHECKPOINT
+    state, header = tensors.read(path)
+    if "step" not in header and "good_steps" not in state:
+        raise InputError(f"{path} is a model, not a checkpoint; use it with --init")
+    try:
+        position = Position(
+            step=header["step"],
+            best=header["best"],
+            photos=header["photos"],
+            unreadable=header["unreadable"],
+            held_out=header.get("held_out"),
+        )
+        config, precision = header["config"], header["precision"]
+    except KeyError as error:
+        raise InputError(f"{path} is damaged: its header lacks {error}") from error
     if holding not in header:
         raise InputError(f"{out} was started by the other of `uffc train` and `uffc train-mae`")
-    return state, header
+    tensors.check_finite(state, path)
+    if header[tensors.VERSION] == 1:
+        _compare_with_model(out, state)
+    return Checkpoint(state, position, config, precision, header[tensors.VERSION])
+
+
+def read(out: Path, holding: str) -> Checkpoint:
+    """The checkpoint of the run in `out`. Raises `InputError` if there is none, or it is damaged.
+
+    `holding` is the key of the header that tells a generator's run from an MAE's.
+    """
+    if not (out / CHECKPOINT).is_file():
+        raise InputError(f"nothing to resume: {out / CHECKPOINT} does not exist")
+    try:
+        return _read_sound(out, holding)
+    except InputError as error:
+        if not (out / MODEL).is_file():
+            raise
+        raise InputError(
+            f"{error}. Nothing was changed; --init {out / MODEL} starts a new run from its weights"
+        ) from error
 
 
 @torch.no_grad()
-def restore(learner: Learner[Any], state: tensors.State, header: Mapping[str, Any]) -> Position:
+def restore(learner: Learner[Any], stored: Checkpoint) -> None:
+    """Copy the stored tensors into `learner`, and let go of them."""
     live = learner.state()
-    tensors.check_shapes(live, state, "the checkpoint, with these settings,")
+    tensors.check_shapes(live, stored.state, "the checkpoint, with these settings,")
     for key, tensor in live.items():
-        if key != "scale" or header["precision"] == learner.precision:
-            tensor.copy_(state[key])
-    return Position(**{name: header[name] for name in asdict(Position())})
+        if key != "scale" or stored.precision == learner.precision:
+            tensor.copy_(stored.state[key])
+    stored.state.clear()
 
 
 def write(out: Path, learner: Learner[Any], position: Position) -> None:
-    header = {"config": asdict(learner.config), "precision": learner.precision}
-    tensors.write(out / CHECKPOINT, learner.state(), learner.header() | header | asdict(position))
+    """Replace the checkpoint, and then the model."""
+    header = learner.header() | asdict(position)
+    header |= {"config": asdict(learner.settings), "precision": learner.precision}
+    tensors.write(out / CHECKPOINT, learner.state(), header, tensors.CHECKPOINT_VERSION)
     learner.save(out / MODEL)

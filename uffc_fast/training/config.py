@@ -1,4 +1,4 @@
-"""Every setting of a run, and the presets' recipes. docs/training.md explains each key."""
+"""Every setting of a run, and the presets' recipes. docs/settings.md explains each key."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -20,6 +20,8 @@ TERMS = (
 
 @dataclass(frozen=True)
 class LossConfig:
+    """The terms' weights and options. Raises `InputError` for one that is out of range."""
+
     adversarial: float = 0.0
     feature_matching: float = 0.0
     l1: float = 0.0
@@ -38,15 +40,19 @@ class LossConfig:
     mae_weights: str = MAE
 
     def __post_init__(self) -> None:
+        check_ranges(self, self_perceptual_start=(0, _MANY))
         check_ranges(self, r1_every=(1, _MANY), **dict.fromkeys((*TERMS, "r1"), (0, _MANY)))
 
     @property
     def needs_discriminator(self) -> bool:
+        """Whether any term in use comes from the discriminator."""
         return bool(self.adversarial or self.feature_matching)
 
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """The settings of a run. Raises `InputError` for one that is out of range."""
+
     preset: str = "uffc"
     size: int = 256
     batch: int = 10  # for each process
@@ -54,8 +60,10 @@ class TrainConfig:
     seed: int = 0
 
     lr: float = 1e-3
-    warmup: int = 0
-    decay_steps: int = 0
+    # A schedule that is None follows `steps`; see `schedule.scheduled`.
+    warmup: int | None = None
+    max_warmup: int = 0
+    decay_steps: int | None = 0
     clip: float = 1.0
     average: float = 0.998
     freeze_norm: bool = False
@@ -63,10 +71,12 @@ class TrainConfig:
     outer_tap_rate: float = 1.0
     discriminator_lr: float = 1e-4
     discriminator_width: int = 64
-    discriminator_warmup: int = 0
+    discriminator_warmup: int | None = 0
 
     masks: MaskKind = "uffc"
     mask_folder: str | None = None
+    invert_masks: bool = False
+    large_holes: bool = False
     min_size: int | None = None
     size_cycle: int = 1024
     val: str | None = None
@@ -89,7 +99,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         counts = ("steps", "size_cycle", "log_every", "val_every", "checkpoint_every")
-        amounts = ("warmup", "decay_steps", "discriminator_warmup")
+        amounts = ("warmup", "max_warmup", "decay_steps", "discriminator_warmup")
         check_ranges(
             self, **dict.fromkeys(counts, (1, _MANY)), **dict.fromkeys(amounts, (0, _MANY))
         )
@@ -117,8 +127,8 @@ _TINY: dict[str, Any] = {
     "lr": 7e-3,
     "gentle_start": True,
     "outer_tap_rate": 0.1,
-    "warmup": 50,
-    "decay_steps": 1200,
+    "max_warmup": 50,
+    "decay_steps": None,
     "average": 0.99,
     "val_every": 200,
     "checkpoint_every": 200,
@@ -137,5 +147,6 @@ _RECIPES = {
 
 
 def preset(name: str) -> TrainConfig:
+    """The architecture and recipe called `name`. Raises `InputError` if there is none."""
     model = models.preset(name)
     return TrainConfig(preset=name, model=model, size=model.size, **_RECIPES[name])

@@ -21,10 +21,12 @@ def _active() -> bool:
 
 
 def rank() -> int:
+    """This process's number; the leader's is 0."""
     return dist.get_rank() if _active() else 0
 
 
 def ranks() -> int:
+    """How many processes train together."""
     return dist.get_world_size() if _active() else 1
 
 
@@ -49,6 +51,7 @@ def joined(device_name: str) -> Iterator[torch.device]:
 
 @torch.no_grad()
 def average(tensors: Sequence[Tensor]) -> None:
+    """Replace each of `tensors`, in place, with its mean over all processes."""
     if ranks() == 1 or not tensors:
         return
     flat = torch.cat([t.reshape(-1) for t in tensors])

@@ -5,61 +5,112 @@ import functools
 import itertools
 import logging
 import os
+import zlib
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from uffc_fast.data.batches import Batch, PhotoBatches, dynamic_size
 from uffc_fast.data.crops import Augmentation
-from uffc_fast.data.folder import Files, find_images, hold_out
+from uffc_fast.data.folder import Files
+from uffc_fast.data.own_masks import OwnMasks
 from uffc_fast.data.pairing import outside
+from uffc_fast.data.photos import enlargement, find_photos
+from uffc_fast.data.split import Photos, split
 from uffc_fast.errors import InputError
 from uffc_fast.training import distributed
+from uffc_fast.training.checkpoint import PREVIEWS
 from uffc_fast.training.config import TrainConfig
 
 _log = logging.getLogger("uffc_fast")
 
 _VALIDATION_SEED = 2**32 + 1  # no run's own
+_READ_AHEAD_BYTES = 1 << 30
+_LARGEST_PROBE = 256  # pixels a side
+
+
+def _photos(folder: Path, out: Path, config: TrainConfig) -> Photos:
+    names = find_photos(folder, skip=out / PREVIEWS)
+    if config.mask_folder:
+        names = outside(names, folder, Path(config.mask_folder))
+    if not names:
+        raise InputError(f"no photos in {folder}, apart from the masks in {config.mask_folder}")
+    return Photos(folder, names)
+
+
+def _masks(config: TrainConfig) -> OwnMasks | str:
+    if not config.mask_folder:
+        return config.masks
+    return OwnMasks.find(Path(config.mask_folder), config.invert_masks, config.large_holes)
 
 
 class Feed:
+    """A run's photos and masks. `unreadable` collects the files that had to be skipped."""
+
     def __init__(self, folder: Path, out: Path, config: TrainConfig) -> None:
+        """List the photos under `folder`, for the run in `out`. This takes little memory.
+
+        Raises `InputError` if there are no photos or masks that can be read.
+        """
         self.config = config
         self.unreadable: set[str] = set()
-        names = find_images(folder, skip=out)
-        if config.mask_folder:
-            names = outside(names, folder, Path(config.mask_folder)) or names
-        val = Path(config.val) if config.val else folder
-        if config.val:
-            held = hold_out(find_images(val, skip=out), config.val_images)[1]
-            names = outside(names, folder, val) or names
-        else:
-            rest, held = hold_out(names, min(config.val_images, max(1, len(names) // 10)))
-            names = rest or held
-        masks: Files | str = config.masks
-        if config.mask_folder:
-            masks = Files(Path(config.mask_folder), find_images(Path(config.mask_folder)))
-        self.photos, self._held = Files(folder, names), Files(val, held)
+        val = _photos(Path(config.val), out, config) if config.val else None
+        training, held = split(_photos(folder, out, config), val, config.val_images)
+        self.photos = Files(*training)
+        self._held = Files(*held)
         size_at = functools.partial(
             dynamic_size, largest=config.size, smallest=config.min_size, cycle=config.size_cycle
         )
         self.batches = PhotoBatches(
-            *(self.photos, masks, config.augment, size_at, config.batch, config.seed),
-            *(distributed.rank(), distributed.ranks()),
+            photos=self.photos,
+            masks=_masks(config),
+            augmentation=config.augment,
+            size_at=size_at,
+            batch=config.batch,
+            seed=config.seed,
+            rank=distributed.rank(),
+            ranks=distributed.ranks(),
         )
-        self._unpack(self.batches[0])  # a folder with nothing readable fails before the run exists
+        # One small crop, since nobody has yet said that a whole batch fits in memory.
+        probe = replace(self.batches, size_at=lambda _: min(config.size, _LARGEST_PROBE), batch=1)
+        self._unpack(probe[0])
+        if distributed.rank() == 0 and (note := enlargement(*training, config.size)):
+            _log.warning("%s", note)
+
+    def held_out_fingerprint(self) -> int:
+        """Of the validation photos' bytes and the mask files' names, wherever the folders are."""
+        masks = self.batches.masks
+        total = 0 if isinstance(masks, str) else masks.files.fingerprint
+        for index in range(len(self._held)):
+            try:
+                with self._held[index].open("rb") as file:
+                    total = zlib.crc32(file.read(1 << 20), total)
+            except OSError:
+                continue  # it is named when it is first cropped
+        return total
 
     def _unpack(self, item: tuple[Batch | InputError, dict[str, str]]) -> Batch:
         batch, faults = item
-        new = faults.keys() - self.unreadable
-        self.unreadable |= new
         if isinstance(batch, InputError):
             raise batch
-        for path in sorted(new):
+        for path in sorted(faults.keys() - self.unreadable):
             _log.warning("Skipping: %s", faults[path])
+        self.unreadable.update(faults)
         return batch
+
+    def _workers(self, device: torch.device) -> int:
+        config = self.config
+        if config.workers is not None:
+            return config.workers
+        if device.type == "cpu":  # they would only take cores from the model
+            return 0
+        sharing = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        cores = ((os.cpu_count() or 1) - 1) // sharing
+        batch_bytes = 4 * config.batch * config.size**2
+        return min(8, cores, max(1, _READ_AHEAD_BYTES // batch_bytes))
 
     def training(self, start: int, device: torch.device) -> Generator[Batch, None, None]:
         """The batches from step `start` on.
@@ -67,10 +118,8 @@ class Feed:
         Threads read ahead, since the decoders release the interpreter's lock. Processes would need
         shared memory, which containers ration, and a guarded main module where they are spawned.
         """
-        workers, steps = self.config.workers, range(start, self.config.steps)
-        if workers is None:  # on the CPU they would only take cores from the model
-            sharing = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-            workers = 0 if device.type == "cpu" else min(8, ((os.cpu_count() or 1) - 1) // sharing)
+        workers = self._workers(device)
+        steps = range(start, self.config.steps)
         if not workers:
             yield from (self._unpack(self.batches[step]) for step in steps)
             return
@@ -104,6 +153,7 @@ class Feed:
         except InputError as error:
             if self.config.val:
                 raise
+            self.unreadable.update(str(self._held[i]) for i in range(len(self._held)))
             _log.warning("Validating on training photos: of those held out, %s", error)
             return functools.partial(crops, self.photos)
         return functools.partial(crops, self._held)

@@ -19,15 +19,18 @@ def _unit_weights(model: Generator) -> list[Tensor]:
 
 
 def spectral_3x3(model: Generator) -> list[Tensor]:
+    """The weights of the units' 3x3 convolutions."""
     return [weight for weight in _unit_weights(model) if weight.shape[-1] == 3]
 
 
 def outer_taps(device: torch.device) -> Tensor:
+    """[3, 3]: 0 at the centre and 1 round it."""
     return (torch.arange(9, device=device) != 4).float().view(3, 3)
 
 
 @torch.no_grad()
 def start_gently(model: Generator) -> None:
+    """Change a new model's weights, in place, to that initialisation."""
     for weight in spectral_3x3(model):
         weight.mul_(3 * (1 - outer_taps(weight.device)))  # the centre keeps the whole variance
     for weight in _unit_weights(model):

@@ -31,6 +31,8 @@ Terms = dict[str, Tensor]
 
 
 class Networks(NamedTuple):
+    """The generator, and whichever other networks the losses need."""
+
     generator: Generator
     discriminator: Discriminator | None = None
     resnet: FrozenResNet | None = None
@@ -38,12 +40,19 @@ class Networks(NamedTuple):
 
 
 class Phase(NamedTuple):
+    """The parts of the loss that a step computes."""
+
     generator: bool  # false while a new discriminator warms up
     r1: bool
     self_perceptual: bool
 
 
 class Inpainting(Learner[Generator]):
+    """Trains a generator and any discriminator. `Learner` describes the methods.
+
+    Raises `InputError` if `config` gives no loss any weight.
+    """
+
     def __init__(self, config: TrainConfig, device: torch.device, networks: Networks) -> None:
         if not any(getattr(config.loss, term) for term in TERMS if term != "self_perceptual"):
             raise InputError("every loss has weight 0, so there is nothing to train on")

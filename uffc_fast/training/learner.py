@@ -6,7 +6,6 @@ whatever is being trained, and are here.
 
 import abc
 import copy
-import math
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -20,12 +19,12 @@ from uffc_fast.errors import TrainingError
 from uffc_fast.hardware import autocast, fastest_precision, is_capturing
 from uffc_fast.training import distributed
 from uffc_fast.training.config import TrainConfig
+from uffc_fast.training.schedule import rate_factor, scheduled
 from uffc_fast.weights.tensors import State
 
 Model = TypeVar("Model", bound=nn.Module)
 
 MAX_BAD_STEPS = 20
-_FINAL_RATE = 0.02  # of the peak, once the decay is over
 _SCALE_START, _SCALE_PATIENCE = 2.0**16, 1000
 _SCALE_LIMITS = (2.0**-6, 2.0**30)
 
@@ -38,6 +37,7 @@ class Savings(NamedTuple):
     splits: int = 1  # passes that the batch is divided into
 
     def describe(self) -> str:
+        """In words, for a message."""
         text = f"{self.recompute} parts recomputed, loss networks on {self.chunk} at a time"
         if self.splits > 1:
             text += f", and the batch split in {self.splits}, which changes BatchNorm's statistics"
@@ -50,13 +50,6 @@ class Pending(NamedTuple):
     terms: dict[str, Tensor]
     statistics: Tensor  # BatchNorm's, as they were before
     collected: dict[str, list[bool]]  # what each `distributed.Bucket` holds
-
-
-def rate_factor(config: TrainConfig, step: int) -> float:
-    """Linear warm-up and cosine decay. It does not depend on where the run will stop."""
-    warm = min(1.0, (step + 1) / (config.warmup + 1))
-    done = min(1.0, step / config.decay_steps) if config.decay_steps else 0.0
-    return warm * (_FINAL_RATE + (1 - _FINAL_RATE) * (1 + math.cos(math.pi * done)) / 2)
 
 
 def _adam(network: nn.Module, device: torch.device) -> torch.optim.Adam:
@@ -86,7 +79,10 @@ class Learner(abc.ABC, Generic[Model]):
     def __init__(
         self, config: TrainConfig, device: torch.device, model: Model, critic: nn.Module | None
     ) -> None:
-        self.config, self.device, self.savings = config, device, Savings()
+        self.settings = config  # as they are stored: a schedule that follows the length is None
+        self.config = scheduled(config)
+        self.device = device
+        self.savings = Savings()
         self.precision = (
             fastest_precision(device) if config.precision == "auto" else config.precision
         )
@@ -143,6 +139,7 @@ class Learner(abc.ABC, Generic[Model]):
         """Write the averaged model."""
 
     def autocast(self) -> torch.autocast:
+        """A context for the run's precision."""
         return autocast(self.device, self.precision)
 
     def state(self) -> State:
@@ -155,13 +152,18 @@ class Learner(abc.ABC, Generic[Model]):
                 state |= {f"adam.{name}.{key}.{part}": t for part, t in adam.state[p].items()}
         return state
 
+    def rates(self, step: int) -> dict[str, float]:
+        """Each network's rate at `step`, which counts from 0."""
+        peaks = {"model": self.config.lr, "discriminator": self.config.discriminator_lr}
+        return {name: peaks[name] * rate_factor(self.config, step) for name in self.networks}
+
     def before(self, step: int) -> None:
         """Set the rates. This and `after` are the parts of a step that no graph captures."""
-        peaks = {"model": self.config.lr, "discriminator": self.config.discriminator_lr}
-        for name, adam in self.optimisers.items():
-            adam.param_groups[0]["lr"].fill_(peaks[name] * rate_factor(self.config, step))
+        for name, rate in self.rates(step).items():
+            self.optimisers[name].param_groups[0]["lr"].fill_(rate)
 
     def after(self, step: int) -> None:
+        """Move the average towards the weights that `step` left."""
         keep = min(self.config.average, step / (step + 10))
         torch._foreach_lerp_(self._averaged[0], self._averaged[1], 1 - keep)
 
@@ -210,6 +212,7 @@ class Learner(abc.ABC, Generic[Model]):
         return terms | {f"{name}_gradient": norm for name, norm in norms.items()}
 
     def descend(self, name: str) -> None:
+        """Take Adam's step for the network called `name`."""
         adam = self.optimisers[name]
         # Fused Adam is the same either way, but refuses a capture without this and warns with it.
         adam.param_groups[0]["capturable"] = is_capturing(self.device)

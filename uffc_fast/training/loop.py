@@ -2,15 +2,16 @@
 
 import contextlib
 import logging
-import signal
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from uffc_fast.errors import InputError, Interrupted, NoRoomError
-from uffc_fast.training import checkpoint, distributed
+from torch import Tensor
+
+from uffc_fast.data.batches import Batch
+from uffc_fast.errors import InputError, Interrupted, NoRoomError, TrainingError
+from uffc_fast.training import checkpoint, distributed, signals
 from uffc_fast.training.checkpoint import Position
 from uffc_fast.training.feed import Feed
 from uffc_fast.training.learner import Learner
@@ -22,29 +23,7 @@ from uffc_fast.training.validation import validate
 _log = logging.getLogger("uffc_fast")
 
 _CHECKPOINT_SECONDS = 600  # the most work that a kill can cost
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM, so that no step is cut in half. A third one stops at once."""
-    received: list[int] = []
-
-    def note(number: int, _: Any) -> None:
-        received.append(number)
-        if len(received) > 2:  # torchrun passes a terminal's Ctrl-C on, so one press makes two
-            raise KeyboardInterrupt
-
-    numbers = (
-        (signal.SIGINT, signal.SIGTERM)
-        if threading.current_thread() is threading.main_thread()
-        else ()
-    )
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+_UNREAD = 1000  # a reason to stop that is no signal's number: a process could not read its batch
 
 
 class _Keeper:
@@ -53,16 +32,20 @@ class _Keeper:
     def __init__(
         self, learner: Learner[Any], stepper: Stepper, feed: Feed, out: Path, position: Position
     ) -> None:
-        self._learner, self._stepper, self._feed = learner, stepper, feed
-        self._out, self._position = out, position
+        self._learner = learner
+        self._stepper = stepper
+        self._feed = feed
+        self._out = out
+        self._position = position
         self._held_out = feed.validation()
         self._write()
-        write_config(learner.config, out / checkpoint.CONFIG)
+        write_config(learner.settings, out / checkpoint.CONFIG)
 
     def _write(self) -> None:
         self._position.unreadable = sorted(self._feed.unreadable)
         checkpoint.write(self._out, self._learner, self._position)
-        self._saved_step, self._saved_time = self._position.step, time.monotonic()
+        self._saved_step = self._position.step
+        self._saved_time = time.monotonic()
 
     def save(self) -> None:
         if self._position.step > self._saved_step:
@@ -74,7 +57,7 @@ class _Keeper:
     def validate(self, report: Report) -> None:
         """Training goes on even if there is no memory for this."""
         step, best = self._position.step, self._position.best
-        preview = self._out / checkpoint.PREVIEWS / f"{step:08d}.jpg"
+        preview = checkpoint.preview(self._out, step)
         try:
             scores = self._stepper.between_steps(
                 lambda: validate(self._learner, self._held_out(), preview)
@@ -82,53 +65,82 @@ class _Keeper:
         except NoRoomError:
             _log.warning("No validation at step %d: out of memory.", step)
             return
-        report.validated(step, scores)
         if scores["perceptual"] < (float("inf") if best is None else best):
             self._learner.save(self._out / checkpoint.BEST)
             self._position.best = scores["perceptual"]
+        report.validated(step, scores)
 
     @contextlib.contextmanager
-    def saving_on_failure(self) -> Iterator[None]:
-        """These errors come between steps or leave the step undone, so the state is whole."""
+    def saving_on(self, *errors: type[BaseException]) -> Iterator[None]:
+        """Save before one of `errors` goes on its way. Each must leave the state whole."""
         try:
             yield
-        except (NoRoomError, InputError, OSError, MemoryError):
+        except errors:
             self.save()
             raise
 
+    def after_step(self, report: Report, terms: dict[str, Tensor], log: bool, end: bool) -> None:
+        """Log, validate and save, as each is due. `end` says that no step follows."""
+        config, step = self._learner.config, self._position.step
+        # Whatever fails here fails between steps. rich exits when its output's pipe is closed.
+        with self.saving_on(Exception, SystemExit):
+            report.add(terms, config.batch * distributed.ranks())
+            if log:
+                report.flush(step, self._learner.rates(step - 1), len(self._feed.unreadable))
+            if step % config.val_every == 0 or step == config.steps:
+                self.validate(report)
+        if step % config.checkpoint_every == 0 or end or self.overdue():
+            self.save()
+
+
+def _following(batches: Iterator[Batch]) -> tuple[Batch | None, Exception | None]:
+    """The next batch, or what kept it from being read, which all processes must hear of."""
+    try:
+        return next(batches, None), None
+    except Exception as error:
+        return None, error
+
 
 def run(learner: Learner[Any], stepper: Stepper, feed: Feed, out: Path, position: Position) -> None:
-    config, keeper, stop = learner.config, None, 0
+    """Train from `position`, which is kept up to date, to the config's last step.
+
+    Raises `Interrupted` on a signal, and the reader's error if photos cannot be read, in both
+    cases after saving.
+    """
+    config = learner.config
+    keeper, failure, stop = None, None, 0
     with contextlib.ExitStack() as stack:
-        signals = stack.enter_context(_deferred_signals())
+        received = stack.enter_context(signals.deferred())
         if distributed.rank() == 0:
             keeper = _Keeper(learner, stepper, feed, out, position)
-            stack.enter_context(keeper.saving_on_failure())
+            # Inside a step, these leave it undone.
+            stack.enter_context(keeper.saving_on(NoRoomError, InputError, OSError, MemoryError))
             report = stack.enter_context(
                 reporting(out, position.step, config.steps, learner.device)
             )
         batches = feed.training(position.step, learner.device)
         stack.callback(batches.close)
-        for batch in batches:
+        batch = next(batches, None)
+        while batch is not None and not stop:
             terms = stepper(batch, position.step)
-            step = position.step = position.step + 1
-            stop = int(distributed.largest(max(signals, default=0)))
-            last = step == config.steps
-            logging_due = step % config.log_every == 0 or last or stop
-            if logging_due:
-                learner.check(terms, step)
+            position.step += 1
+            batch, failure = _following(batches)
+            stop = int(distributed.largest(_UNREAD if failure else max(received, default=0)))
+            end = position.step == config.steps or stop > 0
+            log = position.step % config.log_every == 0 or end
+            if log:
+                learner.check(terms, position.step)
             if keeper is not None:
-                report.add(terms, config.batch * distributed.ranks())
-                if logging_due:
-                    report.flush(step, len(feed.unreadable))
-                if step % config.val_every == 0 or last:
-                    keeper.validate(report)
-                if step % config.checkpoint_every == 0 or last or stop or keeper.overdue():
-                    keeper.save()
-            if stop:
-                break
+                keeper.after_step(report, terms, log, end)
         distributed.largest(0)  # torchrun kills the leader if another process exits first
+    saved = f"saved at step {position.step}; continue with --resume"
+    if isinstance(failure, InputError):
+        raise InputError(f"{failure}. The run is {saved}") from failure
+    if failure is not None:
+        raise failure
+    if stop == _UNREAD:
+        raise TrainingError(f"another process could not read its photos. The run is {saved}")
     if feed.unreadable:
-        _log.warning("Skipped %d unreadable files.", len(feed.unreadable))
+        _log.warning("Skipped %d files that cannot be used.", len(feed.unreadable))
     if position.step < config.steps:
-        raise Interrupted(f"saved at step {position.step}; continue with --resume", stop)
+        raise Interrupted(saved, stop)

@@ -42,6 +42,10 @@ def _carry_over(source: Generator, model: Generator) -> None:
 
 
 def build(config: TrainConfig, start: Networks | None = None) -> Networks:
+    """The networks for `config`, with the weights of `start` if it is given.
+
+    Raises `InputError` if pretrained weights cannot be had, or `start` does not fit.
+    """
     loss = config.loss
     try:
         resnet = load_resnet(loss.resnet_weights) if loss.resnet else None

@@ -23,12 +23,14 @@ def _forget_after(path: Path, step: int) -> None:
     if path.exists():
         with atomic_write(path) as kept, kept.open("wb") as out, path.open("rb") as lines:
             for line in lines:
-                with contextlib.suppress(ValueError):
+                with contextlib.suppress(ValueError, LookupError, TypeError):
                     if line.endswith(b"\n") and json.loads(line)["step"] <= step:
                         out.write(line)
 
 
 class Report:
+    """The log, TensorBoard and the progress bar of the run in `out`, from step `start` on."""
+
     def __init__(self, out: Path, start: int, device: torch.device, bar: Bar) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
@@ -37,9 +39,12 @@ class Report:
         self.board = SummaryWriter(str(out / EVENTS), purge_step=start + 1)
         self._cpu = time.process_time()
         self._seen: dict[str, list[Tensor]] = {}
-        self._images, self._since, self._scores = 0, time.perf_counter(), ""
+        self._images = 0
+        self._since = time.perf_counter()
+        self._notes = dict.fromkeys(("speed", "memory", "score"), "")
 
     def add(self, terms: Mapping[str, Tensor], images: int) -> None:
+        """Count one step of `images` images, and keep its `terms` for the next `flush`."""
         for name, term in terms.items():
             self._seen.setdefault(name, []).append(term)
         self._images += images
@@ -52,25 +57,36 @@ class Report:
         for name, number in values.items():
             self.board.add_scalar(name, number, step)
 
-    def flush(self, step: int, unreadable: int) -> None:
-        """Log the means since the last call. This waits for the device."""
-        means = {name: torch.stack(terms).mean().item() for name, terms in self._seen.items()}
-        now, memory = time.perf_counter(), peak_memory(self._device) / 2**30
-        rate = self._images / (now - self._since)
-        means["cpu_seconds"], self._cpu = time.process_time() - self._cpu, time.process_time()
-        self._write(
-            step, means | {"images_per_second": rate, "peak_gib": memory, "unreadable": unreadable}
-        )
-        self._bar.describe(f"{rate:.1f} images/s, peak {memory:.1f} GiB{self._scores}")
-        self._seen, self._images, self._since = {}, 0, now
+    def flush(self, step: int, rates: Mapping[str, float], unreadable: int) -> None:
+        """Log the means since the last call, and the last step's rates. It waits for the device."""
+        values = {name: torch.stack(terms).mean().item() for name, terms in self._seen.items()}
+        for network, rate in rates.items():
+            values["lr" if network == "model" else f"{network}_lr"] = rate
+        now, cpu = time.perf_counter(), time.process_time()
+        speed = self._images / (now - self._since)
+        memory = peak_memory(self._device) / 2**30
+        values["cpu_seconds"] = cpu - self._cpu
+        values["images_per_second"] = speed
+        values["peak_gib"] = memory
+        values["unreadable"] = unreadable
+        self._write(step, values)
+        self._show(speed=f"{speed:.1f} images/s", memory=f"peak {memory:.1f} GiB")
+        self._seen, self._images = {}, 0
+        self._since, self._cpu = now, cpu
 
     def validated(self, step: int, scores: Mapping[str, float]) -> None:
+        """Log and show the validation `scores` of `step`."""
         self._write(step, {f"val_{name}": score for name, score in scores.items()})
-        self._scores = f", val {scores['psnr']:.2f} dB"
+        self._show(score=f"val {scores['psnr']:.2f} dB")
+
+    def _show(self, **notes: str) -> None:
+        self._notes |= notes
+        self._bar.describe(", ".join(filter(None, self._notes.values())))
 
 
 @contextlib.contextmanager
 def reporting(out: Path, start: int, steps: int, device: torch.device) -> Iterator[Report]:
+    """Yield the `Report` of a run that goes from `start` to `steps`, and close it afterwards."""
     with progress("training", steps, start) as bar:
         report = Report(out, start, device, bar)
         with report.board:

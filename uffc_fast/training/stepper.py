@@ -19,6 +19,11 @@ Result = TypeVar("Result")
 
 
 class Stepper:
+    """Call it with a batch and its step to train on it; that returns the loss's terms.
+
+    The call raises `NoRoomError` if the leanest settings do not fit in memory.
+    """
+
     def __init__(
         self, learner: Learner[Any], leaner: Iterable[Savings] = (), graphs: bool = False
     ) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,18 +16,35 @@ from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
 from uffc_fast.weights.pickles import read_archive
 
-FORMAT_VERSION = 1
+MODEL_VERSION = 1
+CHECKPOINT_VERSION = 2  # adds a checksum, and schedules that follow the run's length
+VERSION = "format_version"
 _FORMAT = "uffc-fast"
 AVERAGE = "average."  # where a checkpoint keeps the weights that a model file would hold
 
 State = dict[str, Tensor]
 
 
-def write(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    total = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
+    for key in sorted(tensors):
+        total = zlib.crc32(key.encode(), total)
+        total = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, total)
+    return str(total)
+
+
+def write(
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    header: Mapping[str, Any],
+    version: int = MODEL_VERSION,
+) -> None:
     """A safetensors file whose metadata holds the format version and each of `header` as JSON."""
     metadata = {key: json.dumps(item) for key, item in header.items()}
-    metadata |= {"format": _FORMAT, "format_version": str(FORMAT_VERSION)}
+    metadata |= {"format": _FORMAT, VERSION: str(version)}
     plain = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    if version >= CHECKPOINT_VERSION:
+        metadata["checksum"] = _checksum(plain, metadata)
     with atomic_write(path) as temporary:
         temporary.touch()
         mode = temporary.stat().st_mode
@@ -41,14 +59,19 @@ def _read_safetensors(path: Path) -> tuple[State, dict[str, Any]]:
     with safetensors.safe_open(path, "pt") as file:
         metadata = dict(file.metadata() or {})
         tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    if metadata.pop("format", None) != _FORMAT:
+    if metadata.get("format") != _FORMAT:
         return tensors, {}
-    version = int(metadata.pop("format_version"))
-    if version > FORMAT_VERSION:
+    version = int(metadata[VERSION])
+    if version > CHECKPOINT_VERSION:
         raise ValueError(
-            f"it has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            f"it has format version {version}, and this release reads up to {CHECKPOINT_VERSION}; "
             "upgrade uffc-fast"
         )
+    if version == CHECKPOINT_VERSION or "checksum" in metadata:
+        expected = metadata.pop("checksum", None)
+        if expected != _checksum(tensors, metadata):
+            raise ValueError(f"it is damaged: it fails the checksum of format version {version}")
+    del metadata["format"]
     return tensors, {key: json.loads(text) for key, text in metadata.items()}
 
 
@@ -75,7 +98,7 @@ def read(path: Path) -> tuple[State, dict[str, Any]]:
     except ValueError as error:
         raise InputError(f"cannot read {path}: {error}") from error
     except Exception as error:  # each reader has its own errors for a damaged file
-        raise InputError(f"{path} is truncated or damaged ({error}); fetch it again") from error
+        raise InputError(f"{path} is truncated or damaged ({error})") from error
     if start.startswith(b"version https://"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
     what = "not a safetensors, PyTorch or TorchScript file" if start else "empty"
@@ -100,6 +123,13 @@ def check_shapes(expected: Mapping[str, Any], found: Mapping[str, Tensor], sourc
         raise InputError(f"{source} does not fit its architecture: {'; '.join(faults[:3])}{more}")
 
 
+def check_finite(state: Mapping[str, Tensor], source: object) -> None:
+    """Raise `InputError` if a tensor holds NaN or infinity."""
+    for key, tensor in state.items():
+        if not tensor.sum().isfinite():
+            raise InputError(f"{source} is damaged: {key} is not finite")
+
+
 def fill(module: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
     """Give a module made on the meta device its own float32 copies of `state`, strictly."""
     empty = module.state_dict()
@@ -108,7 +138,5 @@ def fill(module: nn.Module, state: Mapping[str, Tensor], source: object) -> None
         key: torch.empty_strided(like.shape, like.stride()).copy_(state[key].detach())
         for key, like in empty.items()
     }
-    for key, tensor in copies.items():
-        if not tensor.sum().isfinite():
-            raise InputError(f"{source} is damaged: {key} is not finite")
+    check_finite(copies, source)
     module.load_state_dict(copies, assign=True)
