@@ -13,6 +13,7 @@ from uffc_fast.training.inpainting import Networks
 from uffc_fast.weights import tensors
 from uffc_fast.weights.models import attach_mae
 from uffc_fast.weights.pretrained import load_mae, load_resnet
+from uffc_fast.weights.state_dicts import new_generator
 
 _log = logging.getLogger("uffc_fast")
 
@@ -57,7 +58,7 @@ def build(config: TrainConfig, start: Networks | None = None) -> Networks:
         ) from error
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        generator = Generator(config.model)
+        generator = new_generator(config.model)
         critic = Discriminator(config.discriminator_width) if loss.needs_discriminator else None
     if config.gentle_start:
         start_gently(generator)

@@ -10,7 +10,9 @@ from uffc_fast.errors import InputError
 from uffc_fast.models.config import MIN_SIDE, STRIDE, ModelConfig
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.units import ORIGINAL_KEYS
-from uffc_fast.weights.tensors import State, check_shapes, fill, under
+from uffc_fast.weights.parts import generator_part
+from uffc_fast.weights.state_dicts import new_generator
+from uffc_fast.weights.tensors import State, check_shapes, fill
 
 _STEM = "1.ffc.convl2l.weight"
 _UNIT = "5.conv1.ffc.convg2g.fu."
@@ -64,18 +66,6 @@ def _split(model: Generator) -> State:
     return parts
 
 
-def _generator_part(state: Mapping[str, Tensor], source: object) -> State:
-    prefixes = [k.removesuffix(_STEM) for k in state if k == _STEM or k.endswith(f".{_STEM}")]
-    if len(prefixes) > 1:  # LaMa's trainer may keep an average beside the generator
-        prefixes = [p for p in prefixes if "generator" in p.split(".")] or prefixes
-    if len(prefixes) > 1:
-        raise InputError(f"{source} holds several generators, under {', '.join(prefixes)}")
-    if not prefixes:
-        sample = f"its keys start with {next(iter(state))!r}" if state else "it holds no tensors"
-        raise InputError(f"{source} is not a LaMa or UFFC generator: {sample}")
-    return {k: t for k, t in under(state, prefixes[0]).items() if not _UNUSED.search(k)}
-
-
 def _architecture(state: State) -> ModelConfig:
     blocks = sum(key.endswith(".conv1.bn_g.weight") for key in state)
     width = len(state[_STEM])
@@ -92,14 +82,18 @@ def _architecture(state: State) -> ModelConfig:
 
 
 def from_lama(state: Mapping[str, Tensor], source: object) -> Generator:
-    """The generator in `state`, under any prefix, with either unit."""
-    theirs = _generator_part(state, source)
+    """The generator in `state`, under any prefix, with either unit.
+
+    Raises `InputError`, naming `source`, if a tensor is missing or would be dropped.
+    """
+    part = generator_part(state, _STEM, source)
+    theirs = {key: tensor for key, tensor in part.items() if not _UNUSED.search(key)}
     try:
         config = _architecture(theirs)
     except (LookupError, ValueError, TypeError) as error:
         raise InputError(f"{source} is not a whole LaMa or UFFC generator: {error}") from error
     with torch.device("meta"):
-        model = Generator(config)
+        model = new_generator(config)
     check_shapes(_split(model), theirs, source)
     ours = {
         key: torch.cat([theirs[p] for p in parts]) if len(parts) == 2 else theirs[parts[0]]
@@ -110,6 +104,7 @@ def from_lama(state: Mapping[str, Tensor], source: object) -> Generator:
 
 
 def to_lama(model: Generator) -> State:
+    """The weights under LaMa's keys. Raises `InputError` for a model that LaMa cannot run."""
     config = model.config
     if config.unit != "ffc" or config.has_priors:
         what = "a model with priors" if config.has_priors else f"the {config.unit} unit"

@@ -19,8 +19,10 @@ from uffc_fast.models.mae import Mae
 from uffc_fast.settings import updated
 from uffc_fast.weights import tensors
 from uffc_fast.weights.lama import from_lama
+from uffc_fast.weights.parts import generator_part, prefixes_of
 from uffc_fast.weights.pretrained import load_mae
 from uffc_fast.weights.sources import locate
+from uffc_fast.weights.state_dicts import FIRST_KEY, inferred_architecture, new_generator
 
 _DISCRIMINATOR = "model0.0.weight"
 
@@ -33,15 +35,26 @@ def save(model: Generator, path: str | os.PathLike[str]) -> None:
 
 
 def generator_from(state: tensors.State, header: Mapping[str, Any], source: object) -> Generator:
-    if not header:
+    """The generator in what `tensors.read` returned, in evaluation mode and without its MAE.
+
+    Raises `InputError`, naming `source`, if there is none or it is not whole.
+    """
+    if tensors.VERSION in header:  # a file of our own
+        if not isinstance(header.get("architecture"), dict):
+            raise InputError(f"{source} holds no generator")
+        own = tensors.under(state, tensors.AVERAGE) if "step" in header else state
+    elif prefixes_of(state, FIRST_KEY):
+        own = generator_part(state, FIRST_KEY, source)
+    else:
         return from_lama(state, source).eval()
-    if not isinstance(header.get("architecture"), dict):
-        raise InputError(f"{source} holds no generator")
+
+    if header:
+        config = updated(ModelConfig(), header["architecture"])
+    else:
+        config = inferred_architecture(own, source)
     with torch.device("meta"):
-        model = Generator(updated(ModelConfig(), header["architecture"]))
-    tensors.fill(
-        model, tensors.under(state, tensors.AVERAGE) if "step" in header else state, source
-    )
+        model = new_generator(config)
+    tensors.fill(model, own, source)
     return model.eval()
 
 
@@ -75,7 +88,7 @@ def attach_mae(model: Generator, mae: Mae | None = None, source: str | None = No
 
 def create_model(preset: str = "uffc", **overrides: Any) -> Generator:
     """A new generator. `overrides` are fields of `ModelConfig`, such as `width` and `blocks`."""
-    model = Generator(updated(configs.preset(preset), overrides))
+    model = new_generator(updated(configs.preset(preset), overrides))
     if model.config.has_priors:
         attach_mae(model)
     return model
@@ -87,13 +100,16 @@ def load(
     """A generator, on the CPU and in evaluation mode. Nothing in the file is run.
 
     `source` is a file, a folder, a Hugging Face repository's name or a state dict. Besides our
-    models and checkpoints it may hold weights in LaMa's key layout, with either unit. `mae` says
-    where a model with priors finds its MAE, if that has moved.
+    models, checkpoints and state dicts it may hold weights in LaMa's key layout, with either unit.
+    `mae` says where a model with priors finds its MAE, if that has moved.
+
+    Raises `InputError` if it is missing or damaged, or has parts that would be dropped.
     """
     if isinstance(source, Mapping):
-        return generator_from(tensors.flattened(source), {}, "the state dict")
-    path = locate(source)
-    model = generator_from(*tensors.read(path), path)
+        model = generator_from(*tensors.unpack(source), "the state dict")
+    else:
+        path = locate(source)
+        model = generator_from(*tensors.read(path), path)
     if model.config.has_priors:
         attach_mae(model, source=mae)
     return model

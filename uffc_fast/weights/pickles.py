@@ -23,6 +23,7 @@ _STORAGES = {
     "LongStorage": torch.int64,
     "IntStorage": torch.int32,
 }
+RECORD = "uffc_fast_architecture"  # the key, in a state dict's `_metadata`, of that as JSON
 MAX_BYTES = 16 << 30  # unpacked; big-lama's checkpoint has 0.4 GiB
 _MAX_PICKLE_BYTES = 64 << 20
 
@@ -69,18 +70,23 @@ class _Unpickler(pickle.Unpickler):
         return pid
 
 
-def _places(node: Any, prefix: str, seen: set[int], found: dict[str, _Place]) -> None:
+def _collect(node: Any, prefix: str, seen: set[int], found: dict[str, _Place | str]) -> None:
     if isinstance(node, _Place) and isinstance(node.storage[1], str):
         found[prefix[:-1]] = node
+    elif isinstance(node, str) and prefix.endswith(f".{RECORD}."):
+        found[RECORD] = node
     elif isinstance(node, dict) and id(node) not in seen:
         seen.add(id(node))
         for key, child in dict.items(node):
             if isinstance(key, str):
-                _places(child, f"{prefix}{key}.", seen, found)
+                _collect(child, f"{prefix}{key}.", seen, found)
 
 
-def read_archive(path: Path) -> dict[str, Tensor]:
-    """Every tensor that is reached through named keys, under its dotted name."""
+def read_archive(path: Path) -> dict[str, Tensor | str]:
+    """Every tensor that is reached through named keys, under its dotted name, and any `RECORD`.
+
+    Raises `ValueError` for an archive that is too large or is not PyTorch's.
+    """
     with zipfile.ZipFile(path) as archive:
         index = next((n for n in archive.namelist() if n.split("/")[1:] == ["data.pkl"]), None)
         if index is None:
@@ -88,17 +94,20 @@ def read_archive(path: Path) -> dict[str, Tensor]:
         unpacked = sum(member.file_size for member in archive.infolist())
         if unpacked > MAX_BYTES or archive.getinfo(index).file_size > _MAX_PICKLE_BYTES:
             raise ValueError(f"it unpacks to more than a model does (limit {MAX_BYTES >> 30} GiB)")
-        places: dict[str, _Place] = {}
-        _places(_Unpickler(io.BytesIO(archive.read(index))).load(), "", set(), places)
+        places: dict[str, _Place | str] = {}
+        _collect(_Unpickler(io.BytesIO(archive.read(index))).load(), "", set(), places)
 
         @functools.cache
         def storage(kind: str, member: str) -> Tensor:
             data = bytearray(archive.read(f"{index.removesuffix('.pkl')}/{member}"))
             return torch.frombuffer(data, dtype=_STORAGES[kind]) if data else torch.empty(0)
 
-        tensors = {}
+        contents: dict[str, Tensor | str] = {}
         for name, place in places.items():
+            if isinstance(place, str):
+                contents[name] = place
+                continue
             flat = storage(*place.storage[1:3])
             if math.prod(place.shape) <= flat.numel():  # not a broadcast view
-                tensors[name] = flat.as_strided(place.shape, place.stride, place.offset)
-        return tensors
+                contents[name] = flat.as_strided(place.shape, place.stride, place.offset)
+        return contents

@@ -122,4 +122,5 @@ def load_mae(source: str) -> Mae:
 
 
 def save_mae(mae: Mae, path: Path) -> None:
+    """Write `mae` in the form that `load_mae` reads."""
     tensors.write(path, mae.state_dict(), {"mae": asdict(mae.config)})

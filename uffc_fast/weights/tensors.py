@@ -3,7 +3,7 @@
 import json
 import pickle
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
-from uffc_fast.weights.pickles import read_archive
+from uffc_fast.weights.pickles import RECORD, read_archive
 
 MODEL_VERSION = 1
 CHECKPOINT_VERSION = 2  # adds a checksum, and schedules that follow the run's length
@@ -75,24 +75,39 @@ def _read_safetensors(path: Path) -> tuple[State, dict[str, Any]]:
     return tensors, {key: json.loads(text) for key, text in metadata.items()}
 
 
-def flattened(state: Any, prefix: str = "") -> State:
-    if isinstance(state, Mapping):
-        parts = (flattened(item, f"{prefix}{key}.") for key, item in state.items())
-        return {key: tensor for part in parts for key, tensor in part.items()}
-    return {prefix[:-1]: state} if isinstance(state, Tensor) else {}
+def _leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(node, Mapping):
+        yield prefix[:-1], node
+        return
+    for key, child in [*node.items(), ("_metadata", getattr(node, "_metadata", None))]:
+        yield from _leaves(child, f"{prefix}{key}.")
+
+
+def unpack(nested: Any) -> tuple[State, dict[str, Any]]:
+    """The tensors in `nested` mappings under dotted names, and a header, as from `read`.
+
+    The header is empty, unless a state dict among them records its architecture.
+    """
+    leaves = dict(_leaves(nested))
+    records = [text for key, text in leaves.items() if key.endswith(RECORD)]
+    header = {"architecture": json.loads(records[0])} if records else {}
+    return {key: leaf for key, leaf in leaves.items() if isinstance(leaf, Tensor)}, header
 
 
 def read(path: Path) -> tuple[State, dict[str, Any]]:
-    """The tensors of a safetensors, PyTorch or TorchScript file, and our header if it has one."""
+    """The tensors of a safetensors, PyTorch or TorchScript file, and our header if it has one.
+
+    Raises `InputError` if the file is damaged, is of another kind or has a later format.
+    """
     with path.open("rb") as file:
         start = file.read(16)
     try:
         if start[8:9] == b"{":
             return _read_safetensors(path)
         if start.startswith(b"PK"):
-            return read_archive(path), {}
+            return unpack(read_archive(path))
         if start.startswith(b"\x80"):  # the format of PyTorch before 1.6
-            return flattened(torch.load(path, map_location="cpu", weights_only=True)), {}
+            return unpack(torch.load(path, map_location="cpu", weights_only=True))
     except pickle.UnpicklingError as error:
         raise InputError(f"{path} is damaged, or a pickle that holds more than tensors") from error
     except ValueError as error:
@@ -106,6 +121,7 @@ def read(path: Path) -> tuple[State, dict[str, Any]]:
 
 
 def under(state: Mapping[str, Tensor], prefix: str) -> State:
+    """The tensors whose keys start with `prefix`, without it."""
     return {k.removeprefix(prefix): t for k, t in state.items() if k.startswith(prefix)}
 
 
