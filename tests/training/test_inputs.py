@@ -154,6 +154,13 @@ def test_a_stray_empty_mask_is_never_used(photos, tmp_path):
     assert batch.mask.float().mean() == 0.25 and [Path(p).name for p in faults] == ["1.png"]
 
 
+@pytest.mark.parametrize("white", [1, 255, 65535])
+def test_a_float_tiff_keeps_its_grey(tmp_path, white):
+    put(tmp_path / "floats" / "a.tif", np.full((40, 40), 0.4 * white, np.float32))
+    batch = feed(tmp_path / "floats", **{"augment.colour": 0}).batches[0][0]
+    assert (batch.image == 102).all()
+
+
 def test_enlarging_is_said(photos, caplog):
     feed(photos, size=48)
     assert "enlarged" not in caplog.text

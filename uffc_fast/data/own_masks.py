@@ -64,8 +64,7 @@ class OwnMasks:
 
     def read(self, path: Path, size: int) -> np.ndarray:
         """Boolean [size, size]. Raises `InputError` for a hole that is empty or too large."""
-        drawn = resize_mask(read_hole(path), size, size)
-        hole = ~drawn if self.invert else drawn
+        hole = resize_mask(read_hole(path, invert=self.invert), size, size)
         share = hole.mean()
         if share in (0, 1):
             raise InputError(f"{path} is {'all hole' if share else 'empty'} at {size} px")

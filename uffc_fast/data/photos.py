@@ -2,6 +2,7 @@
 
 import collections
 import re
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -51,8 +52,11 @@ def is_sheet(path: Path, size: tuple[int, int]) -> bool:
 
 def _holds_sheet(path: Path) -> bool:
     try:
-        with pillow.opened(path) as image:
-            size = image.size
+        # By its header: `pillow.opened` would read the whole of every photo in the folder.
+        with pillow.decoding(path), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with Image.open(path, formats=pillow.formats()) as image:
+                size = image.size
         return is_sheet(path, size)
     except InputError:
         return False
