@@ -22,6 +22,7 @@ import torch
 
 from bench import jobs, report, steps
 from bench.case import DEVICE, GPU
+from bench.cost.comparison import beside_measurements
 from bench.jobs import Job, Result, Room
 from uffc_fast.ops import backends
 from uffc_fast.ops.diagnosis import machine
@@ -137,6 +138,8 @@ def table(results: dict[str, Result], out: Path) -> str:
             lines.append(f"| {name} | {result.state} | {detail} |")
     if records := report.read(out):
         lines += ["", report.table(report.rows(records))]
+    if GPU and (compared := beside_measurements(records, backends.capability(DEVICE))):
+        lines += ["", compared]
     return "\n".join(lines)
 
 

@@ -1,98 +1,56 @@
-"""What needs no GPU: launches, bytes moved, and bytes saved for the backward pass.
+"""The unit's launches and traffic, and the bytes saved for the backward pass. It needs no GPU.
 
     python -m bench.counts
 
-A launch is a Triton kernel or an ATen operation that touches memory; an FFT is one. Bytes moved
-are the sizes of each launch's tensors, read or written once.
+They are counted as `bench.cost` counts, on its stand-in for an RTX 3060.
 """
 
-import contextlib
-import json
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import uffc_fast as uf
+from bench.cost.cards import CARDS
+from bench.cost.device import DEVICE, standing_in
+from bench.cost.recorder import recording
+from bench.cost.tables import markdown
 from uffc_fast.hardware import autocast
 from uffc_fast.losses import perceptual
 from uffc_fast.models.resnet import FrozenResNet, resnet50_shapes
-from uffc_fast.ops import backends
 
 MIB = 2**20
-CPU = torch.device("cpu")
+COLUMNS = (
+    ("reference", "float32"),
+    ("torch", "bfloat16"),
+    ("triton", "bfloat16"),
+    ("cuda", "bfloat16"),
+)
+_CARD = CARDS["3060"]
 
 
-class Launches(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.count = self.bytes = 0
-
-    def add(self, *operands: Any) -> None:
-        self.count += 1
-        self.bytes += sum(t.nbytes for t in tree_leaves(operands) if isinstance(t, Tensor))
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not (func.is_view or "empty" in func.__name__ or "_unsafe_view" in func.__name__):
-            self.add(args, result)
-        return result
-
-
-@contextlib.contextmanager
-def _counting(backend: str) -> Iterator[Launches]:
-    """Triton's kernels are counted, not run."""
-    import triton
-    from triton.runtime.interpreter import InterpretedFunction
-
-    launches = Launches()
-
-    def launch(_: Any, *args: Any, grid: tuple[int, ...], **__: Any) -> None:
-        if all(grid):
-            launches.add(args)
-
-    with (
-        mock.patch.object(triton.JITFunction, "run", launch),
-        mock.patch.object(InterpretedFunction, "run", launch),
-        mock.patch.object(backends, "obstacle", return_value=None),
-        uf.use_backend(backend),
-        launches,
-    ):
-        yield launches
-    backends._load.cache_clear()
+def _features(batch: int, channels: int, precision: str) -> Tensor:
+    """The unit's input for 256 px images."""
+    x = torch.empty(batch, 32, 32, channels, dtype=getattr(torch, precision), device=DEVICE)
+    return x.permute(0, 3, 1, 2).requires_grad_()
 
 
 def unit_launches(
     backend: str, precision: str, batch: int, channels: int = 192
 ) -> dict[str, float]:
-    unit = uf.UnbiasedFourierUnit(channels)
-    x = torch.randn(batch, 32, 32, channels).to(getattr(torch, precision)).permute(0, 3, 1, 2)
-    x.requires_grad_()
-    with _counting(backend) as launches:
-        with autocast(CPU, precision):
+    with DEVICE:
+        unit, x = uf.UnbiasedFourierUnit(channels), _features(batch, channels, precision)
+    with standing_in(_CARD), recording(backend) as recorder:
+        with autocast(DEVICE, precision):
             out = unit(x)
-        forward = launches.count
+        forward = len(recorder.rows)
         torch.autograd.grad(out, (x, *unit.parameters()), x.detach())
     return {
         "forward": forward,
-        "backward": launches.count - forward,
-        "MiB moved an image": launches.bytes / batch / MIB,
+        "backward": len(recorder.rows) - forward,
+        "MiB moved an image": sum(row.bytes for row in recorder.rows) / batch / MIB,
     }
-
-
-class _WithoutArithmetic(TorchDispatchMode):
-    """Convolutions give zeros: sizes are all that is wanted, and most CPUs are slow in bfloat16."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.ops.aten.convolution.default:
-            return func(*args, **(kwargs or {}))
-        like = func(*(a.to("meta") if isinstance(a, Tensor) else a for a in args))
-        return torch.zeros_like(like, device=CPU, memory_format=torch.channels_last)
 
 
 def saved(call: Callable[[], Any], module: nn.Module, backend: str, precision: str) -> float:
@@ -104,10 +62,10 @@ def saved(call: Callable[[], Any], module: nn.Module, backend: str, precision: s
         return tensor
 
     with (
-        uf.use_backend(backend),
-        autocast(CPU, precision),
+        standing_in(_CARD),
+        recording(backend),
+        autocast(DEVICE, precision),
         torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t),
-        _WithoutArithmetic(),
     ):
         call()
     own = {id(t.untyped_storage()) for t in module.state_dict().values()}
@@ -116,36 +74,39 @@ def saved(call: Callable[[], Any], module: nn.Module, backend: str, precision: s
 
 def saved_by(part: str, backend: str, precision: str) -> float:
     """For one image of 256 px."""
-    image, dtype = torch.rand(1, 3, 256, 256), getattr(torch, precision)
+    image = torch.empty(1, 3, 256, 256, device=DEVICE)
     if part == "unit":
-        unit, x = (
-            uf.UnbiasedFourierUnit(192),
-            torch.randn(1, 192, 32, 32, dtype=dtype, requires_grad=True),
-        )
-        return saved(lambda: unit(x), unit, backend, precision)
+        with DEVICE:
+            unit = uf.UnbiasedFourierUnit(192)
+        return saved(lambda: unit(_features(1, 192, precision)), unit, backend, precision)
     if part == "generator":
-        model = uf.create_model("uffc")
-        return saved(lambda: model.predict(image, image[:, :1].round()), model, backend, precision)
-    network = FrozenResNet(resnet50_shapes()).to(dtype)
-    y = torch.rand_like(image).requires_grad_()
+        with DEVICE:
+            model, mask = uf.create_model("uffc"), torch.empty_like(image[:, :1])
+        return saved(lambda: model.predict(image, mask), model, backend, precision)
+    with DEVICE:
+        network = FrozenResNet(resnet50_shapes()).to(getattr(torch, precision))
+    y = torch.empty_like(image).requires_grad_()
     return saved(lambda: perceptual.resnet(y, image, network), network, backend, precision)
 
 
-def main() -> None:
-    os.environ["TRITON_INTERPRET"] = "0"
-    for backend, precision in (
-        ("reference", "float32"),
-        ("torch", "bfloat16"),
-        ("triton", "bfloat16"),
-    ):
-        record: dict[str, Any] = {"back end": backend, "precision": precision}
-        record |= {f"unit, batch {b}": unit_launches(backend, precision, b) for b in (1, 16)}
-        if backend != "triton":  # which keeps the same tensors as `torch`
-            record["MiB saved"] = {
-                p: saved_by(p, backend, precision) for p in ("unit", "generator", "resnet")
-            }
-        print(json.dumps(record))
+def column(backend: str, precision: str) -> dict[str, str]:
+    """One back end's figures, written as the manual states them."""
+    unit = unit_launches(backend, precision, batch=16)
+    return {
+        "the unit's launches, forward + backward": f"{unit['forward']} + {unit['backward']}",
+        "MiB that the unit moves, at batch 16": f"{unit['MiB moved an image']:.1f}",
+        "MiB saved for backward by the unit": f"{saved_by('unit', backend, precision):.1f}",
+        "by the generator": f"{saved_by('generator', backend, precision):.0f}",
+        "by the frozen ResNet": f"{saved_by('resnet', backend, precision):.0f}",
+    }
+
+
+def table() -> str:
+    columns = [column(backend, precision) for backend, precision in COLUMNS]
+    header = [f"`{backend}`, {precision}" for backend, precision in COLUMNS]
+    rows = [[name, *(figures[name] for figures in columns)] for name in columns[0]]
+    return markdown(["For one 256 px image", *header], rows)
 
 
 if __name__ == "__main__":
-    main()
+    print(table())

@@ -1,0 +1,5 @@
+import sys
+
+from bench.cost.command import main
+
+sys.exit(main())

@@ -1,0 +1,42 @@
+"""What can be counted: a training step or a picture, on a path, for a kind of card."""
+
+from typing import NamedTuple
+
+from bench.cost.launches import Launches
+
+STOCK = "stock"
+PATHS = (STOCK, "reference", "torch", "triton", "cuda")
+HALF = "half"  # whichever half precision the card trains in
+
+
+class Case(NamedTuple):
+    training: bool
+    preset: str
+    size: int
+    batch: int
+    precision: str = HALF
+    memory: float | None = None  # GiB
+
+    @property
+    def title(self) -> str:
+        if not self.training:
+            images = f" x {self.batch}" if self.batch > 1 else ""
+            precision = "half precision" if self.precision == HALF else self.precision
+            return f"{self.preset} {self.size} px{images}, {precision}"
+        budget = "" if self.memory is None else f" within {self.memory:g} GiB"
+        precision = "" if self.precision == HALF else f", {self.precision}"
+        return f"step, {self.preset} {self.size} px x {self.batch}{budget}{precision}"
+
+
+STEP = Case(training=True, preset="uffc", size=256, batch=16)
+LARGE_STEP = Case(training=True, preset="uffc", size=1024, batch=4, memory=8)
+PICTURE = Case(training=False, preset="big-lama", size=512, batch=1)
+
+
+class Count(NamedTuple):
+    case: Case
+    path: str
+    card: str  # the name of the card that it was counted for
+    versions: str
+    rows: list[Launches]  # for the whole batch
+    savings: str = ""  # what was traded for memory

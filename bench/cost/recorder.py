@@ -1,0 +1,150 @@
+"""Noting every launch: ATen's operations, Triton's kernels and the extension's.
+
+It knows nothing of the primitives, so a new kernel is counted with no change here. A kernel's
+traffic is every tensor that it is passed, so a Triton kernel that both reads and writes one should
+take it as two arguments. Only a kernel that multiplies needs a line, in `_PRODUCTS`.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import uffc_fast as uf
+from bench.cost.aten import launches_of
+from bench.cost.device import laid_out
+from bench.cost.launches import Launches, tensors, traffic
+from bench.cost.parts import Parts
+from uffc_fast.ops import backends
+
+# FLOPs from a product's first two tensors and its result.
+_PRODUCTS: dict[str, Callable[[Tensor, Tensor, Tensor], int]] = {
+    "gather_product": lambda x, packed, out: 2 * out[..., 0].numel() * packed.numel(),
+    "weight_product": lambda grad, x, partials: 2 * grad[..., 0].numel() * partials[0].numel(),
+}
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.rows: list[Launches] = []
+        self._parts = Parts()
+        self._kernels: list[tuple[str, int]] = []  # names and rows of those with no FLOPs yet
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def add(self, rows: Iterable[Launches]) -> None:
+        self.rows += [row._replace(part=self._parts.now(row.part or None)) for row in rows]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "profiler":
+            if "enter" in func.__name__:
+                self._parts.ranges.append(args[0])
+            else:
+                self._parts.ranges.pop()
+            return func(*args, **kwargs)
+        # One that returns nothing only changes values, and meta tensors have none.
+        result = laid_out(func, args, func(*args, **kwargs)) if func._schema.returns else None
+        found = launches_of(func, args, kwargs, result)
+        if not found:
+            self._parts.now()  # a view has an autograd node too
+        self.add(found)
+        return result
+
+    def kernel(self, name: str, *arguments: Any) -> None:
+        self._kernels.append((name, len(self.rows)))
+        self.add([Launches(traffic(arguments))])
+
+    def multiplying(self, name: str, product: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`product`, whose last kernel is given the arithmetic."""
+
+        @functools.wraps(product)
+        def call(*args: Any, **kwargs: Any) -> Tensor:
+            result = product(*args, **kwargs)
+            first, second = tensors(args, kwargs)[:2]
+            _, index = self._kernels.pop()
+            self.rows[index] = self.rows[index]._replace(
+                flops=_PRODUCTS[name](first, second, result), float32=first.element_size() > 2
+            )
+            return result
+
+        return call
+
+    def check(self) -> None:
+        if missed := {name for name, _ in self._kernels if "product" in name}:
+            raise RuntimeError(f"no arithmetic is counted for {missed}: add it to _PRODUCTS")
+
+
+class _Extension:
+    """Stands in for the built extension. A launch has the tensors whose addresses were taken."""
+
+    Problem = SimpleNamespace
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.addressed: dict[int, Tensor] = {}
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        def launch(*_: Any) -> None:
+            self._recorder.kernel(name, list(self.addressed.values()))
+            self.addressed.clear()
+
+        return launch
+
+
+def _address(tensor: Tensor, extension: _Extension) -> int:
+    extension.addressed[id(tensor)] = tensor
+    return 0
+
+
+@contextlib.contextmanager
+def _kernels_noted(recorder: Recorder) -> Iterator[None]:
+    import triton
+    from triton.runtime.interpreter import InterpretedFunction
+
+    from uffc_fast.kernels import products
+    from uffc_fast.kernels.extension import ExtensionProducts
+
+    def run(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:
+        if callable(grid) or all(grid):  # an empty grid only compiles
+            recorder.kernel(kernel.fn.__name__, args, kwargs)
+
+    extension = _Extension(recorder)
+    patches: list[contextlib.AbstractContextManager[Any]] = [
+        mock.patch.object(triton.JITFunction, "run", run),
+        mock.patch.object(InterpretedFunction, "run", run),
+        mock.patch.object(torch.Tensor, "data_ptr", functools.partialmethod(_address, extension)),
+        mock.patch.object(backends, "extension", lambda: extension),
+        mock.patch.object(backends, "obstacle", lambda *_: None),
+    ]
+    for owner in (products, ExtensionProducts):
+        for name in _PRODUCTS:
+            counted = recorder.multiplying(name, getattr(owner, name))
+            patches.append(mock.patch.object(owner, name, counted))
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        backends._load.cache_clear()
+        stack.callback(backends._load.cache_clear)
+        yield
+
+
+@contextlib.contextmanager
+def recording(backend: str) -> Iterator[Recorder]:
+    """Count what the enclosed code launches on `backend`. Use it inside `standing_in`."""
+    recorder = Recorder()
+    with contextlib.ExitStack() as stack:
+        if backend in backends.KERNEL_BACKENDS:
+            stack.enter_context(_kernels_noted(recorder))
+        stack.enter_context(uf.use_backend(backend))
+        yield stack.enter_context(recorder)
+    recorder.check()

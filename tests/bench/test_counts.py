@@ -1,0 +1,59 @@
+"""The counts that docs/cost.md states are promises, held to the digit."""
+
+import pytest
+import torch
+
+from bench import counts
+from bench.cost.tables import PAGE
+from uffc_fast.ops import frozen, layers
+
+pytest.importorskip("triton")
+
+
+def stated(backend, precision):
+    """The manual's column for a back end, by the row's name."""
+    (table,) = (
+        block
+        for block in PAGE.read_text(encoding="utf-8").split("\n\n")
+        if block.startswith("| For one 256 px image")
+    )
+    header, _, *rows = ([c.strip() for c in line.split("|")[1:-1]] for line in table.splitlines())
+    return {row[0]: row[header.index(f"`{backend}`, {precision}")] for row in rows}
+
+
+def broken_promises(backend, precision="bfloat16"):
+    found, promised = counts.column(backend, precision), stated(backend, precision)
+    assert found.keys() == promised.keys()
+    return {name: (found[name], promised[name]) for name in found if found[name] != promised[name]}
+
+
+@pytest.mark.parametrize(("backend", "precision"), counts.COLUMNS)
+def test_the_manual_states_the_counts(backend, precision):
+    assert not broken_promises(backend, precision), "`python -m bench.counts` prints the new table"
+
+
+def test_the_kernels_launch_as_often_for_one_image():
+    one = counts.unit_launches("triton", "bfloat16", batch=1)
+    promised = stated("triton", "bfloat16")["the unit's launches, forward + backward"]
+    assert f"{one['forward']} + {one['backward']}" == promised
+
+
+def test_one_more_launch_is_caught(monkeypatch):
+    forward = counts.uf.UnbiasedFourierUnit.forward
+    monkeypatch.setattr(
+        counts.uf.UnbiasedFourierUnit, "forward", lambda unit, x: forward(unit, x).clone()
+    )
+    assert set(broken_promises("triton")) == {
+        "the unit's launches, forward + backward",
+        "MiB that the unit moves, at batch 16",
+    }
+
+
+def test_more_memory_is_caught(monkeypatch):
+    """The generator keeps its ReLUs' outputs, and the ResNet its activations, as stock does."""
+    activation = layers.Activation.__new__
+    monkeypatch.setattr(
+        layers.Activation, "__new__", lambda cls, value, origin=None: activation(cls, value, None)
+    )
+    monkeypatch.setattr(frozen, "literal", torch.is_grad_enabled)
+    assert set(broken_promises("triton")) == {"by the generator", "by the frozen ResNet"}
