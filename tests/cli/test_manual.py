@@ -64,7 +64,7 @@ def small(tmp_path, monkeypatch, recipe, mae_folder):
     )
     monkeypatch.setattr(autoencoding, "load_mae", lambda _: load_mae(mae_folder))
     monkeypatch.setattr(fit.fit.__wrapped__, "__defaults__", (None,) * 4 + (fit.Recipe(steps=2),))
-    monkeypatch.setitem(evaluate.evaluate.__wrapped__.__kwdefaults__, "scores", ("psnr", "ssim"))
+    monkeypatch.setattr(evaluate, "METRICS", ("psnr", "ssim"))
     monkeypatch.setattr(export, "_onnx", lambda _, path: path.touch())  # test_export.py runs it
 
 

@@ -8,7 +8,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import uffc_fast as uf
 from support import from_hub, picture, small_model, uffc
-from uffc_fast.evaluation import distributions, metrics, networks
+from uffc_fast.evaluation import distributions, metrics, networks, tiles
 
 CHEAP = ["--metric", "psnr", "--metric", "ssim"]
 
@@ -17,7 +17,9 @@ def pair():
     return [torch.tensor(picture(70, 64, seed)).permute(2, 0, 1)[None] / 255 for seed in (0, 1)]
 
 
-def test_psnr_and_ssim_equal_scikit_images():
+@pytest.mark.parametrize("tile", [1024, 25])
+def test_psnr_and_ssim_equal_scikit_images(monkeypatch, tile):
+    monkeypatch.setattr(tiles, "TILE", tile)
     t, other = pair()
     y = 0.8 * t + 0.2 * other
     a, b = y[0].double().numpy(), t[0].double().numpy()
@@ -32,9 +34,10 @@ def test_psnr_and_ssim_equal_scikit_images():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["alex", "vgg"])
-def test_lpips_equals_the_authors(tmp_path, name):
+def test_lpips_equals_the_authors(tmp_path, monkeypatch, name):
     import lpips
 
+    monkeypatch.setattr(networks, "_STRIP", 5)
     theirs = lpips.LPIPS(net=name, pnet_rand=True, verbose=False)
     torch.save(
         {f"features.{k.partition('.')[2]}": t for k, t in theirs.net.state_dict().items()},
@@ -141,7 +144,7 @@ def test_another_tools_results_score_like_a_model(photos, tmp_path, monkeypatch)
     own = json.loads((tmp_path / "r.json").read_text())["tables"]["theirs"]["own masks"]
     assert own["pairs"] == 6 and own["PSNR"] == pytest.approx(seeded["PSNR"], abs=0.01)
     (tmp_path / "theirs" / "photo3.png").unlink()
-    assert "0 results named photo3" in uffc(
+    assert "no result for photo3" in uffc(
         "evaluate", "set", "--masks", "set", "--results", "theirs", *CHEAP
     )
 
@@ -154,5 +157,6 @@ def test_the_sheet_is_spread_over_the_folder(tmp_path, monkeypatch):
         "uffc_fast.evaluation.evaluate.write_sheet", lambda _, __, given: rows.extend(given)
     )
     methods = {"blank": lambda photo, _: photo}
-    uf.evaluate(tmp_path, methods, kinds=["mixed", "centre"], size=32, scores=["psnr"], sheet="s")
+    options = {"size": 32, "scores": ["psnr"], "sheet": tmp_path / "sheet.jpg"}
+    uf.evaluate(tmp_path, methods, kinds=["mixed", "centre"], **options)
     assert [row[-1].max() for row in rows] == list(range(0, 18, 2))

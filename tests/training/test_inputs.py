@@ -176,8 +176,8 @@ def test_a_batch_that_cannot_fit_is_never_built(photos, tmp_path, monkeypatch):
         return real(path, size, *rest)
 
     monkeypatch.setattr(batches, "random_crop", small_only)
-    with pytest.raises(uf.InputError, match="8192 px x 2 needs at least"):
-        uf.train(photos, tmp_path / "run", "tiny", **TOY | {"size": 8192, "memory": 1})
+    with pytest.raises(uf.InputError, match="512 px x 2 needs at least"):
+        uf.train(photos, tmp_path / "run", "tiny", **TOY | {"size": 512, "memory": 0.5})
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from uffc_fast.cli.options import Device, Mae, Precision, print_table
+from uffc_fast.cli.options import Device, Mae, Overwrite, Precision, print_table
+from uffc_fast.console import printable
+from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
 
-Seed = Annotated[int, typer.Option(min=0, help="Of the masks.")]
+Seed = Annotated[int | None, typer.Option(min=0, help="Of the masks. By default 0.")]
 _KINDS = "lama, uffc, under-50, over-50, 10-20 to 40-50, mixed, centre, expansion or full-size"
 
 
@@ -21,6 +23,25 @@ def _cell(metric: str, number: float | None) -> str:
     )
 
 
+def _print_report(report: dict[str, Any], sheet: Path) -> None:
+    for name, table in report["tables"].items():
+        print(f"\n{printable(name)}" + (f", {report['size']} px" if report["size"] else ""))
+        rows = [(label, *(_cell(*pair) for pair in row.items())) for label, row in table.items()]
+        print_table(("masks", *next(iter(table.values()))), rows)
+    print("", *map(printable, [*report["notes"], f"Contact sheet: {sheet}"]), sep="\n")
+
+
+def _contenders(models: list[str], results: list[Path], mae: str | None) -> dict[str, Any]:
+    from uffc_fast.weights.models import load
+
+    loaded = {name: load(name, mae) for name in models}
+    if mae is not None and not any(model.config.has_priors for model in loaded.values()):
+        raise InputError("--mae has no effect without a model that has priors")
+    if both := loaded.keys() & set(map(str, results)):
+        raise InputError(f"{min(both)} is given both as a model and as results")
+    return loaded | {str(path): path for path in results}
+
+
 def evaluate(
     folder: Annotated[Path, typer.Argument(help="Photos to score on.")],
     model: Annotated[list[str] | None, typer.Option(help="May be repeated.")] = None,
@@ -30,6 +51,12 @@ def evaluate(
     masks: Annotated[
         Path | None, typer.Option(help="Your own masks: a folder, or one for all.")
     ] = None,
+    invert: Annotated[
+        bool, typer.Option("--invert", help="In --masks, black is the hole.")
+    ] = False,
+    large_hole: Annotated[
+        bool, typer.Option("--large-hole", help="In --masks, holes of over 80 % are meant.")
+    ] = False,
     kind: Annotated[list[str] | None, typer.Option(help=f"Only these masks: {_KINDS}.")] = None,
     metric: Annotated[
         list[str] | None, typer.Option(help="Only these: psnr, ssim, lpips, fid.")
@@ -38,13 +65,14 @@ def evaluate(
         int | None, typer.Option(help="Of the crops. By default the models' own.")
     ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Score only this many photos.")] = None,
-    seed: Seed = 0,
+    seed: Seed = None,
     json_: Annotated[
         Path | None, typer.Option("--json", help="Write the figures here too.")
     ] = None,
     sheet: Annotated[
         Path | None, typer.Option(help="The contact sheet. By default evaluation.jpg.")
     ] = None,
+    overwrite: Overwrite = False,
     lpips: Annotated[
         str | None, typer.Option(help="torchvision's VGG-16 or AlexNet weights.")
     ] = None,
@@ -55,32 +83,41 @@ def evaluate(
 ) -> None:
     """Print both papers' tables for one model or several."""
     import uffc_fast as uf
+    from uffc_fast.evaluation.sheet import declare_derived, declare_named
+    from uffc_fast.hardware import pick_device
+    from uffc_fast.outputs import Outputs
 
-    methods: dict[str, Any] = {name: uf.load(name, mae) for name in model or ()}
-    methods |= {str(path): path for path in results or ()}
-    sheet = sheet or (json_.with_suffix(".jpg") if json_ else Path("evaluation.jpg"))
-    given: dict[str, Any] = {"kinds": kind, "scores": metric, "lpips": lpips}
+    weights = [Path(name) for name in (*(model or ()), mae, lpips, inception) if name]
+    outputs = Outputs([folder, masks, *(results or ()), *weights], overwrite)
+    if json_ is not None:
+        outputs.named(json_)
+    if sheet is None:
+        sheet = declare_derived(json_, outputs, overwrite)
+    else:
+        declare_named(sheet, outputs)
+    pick_device(device)
+
     report = uf.evaluate(
         folder,
-        methods,
-        masks=masks,
+        _contenders(model or [], results or [], mae),
+        kinds=kind or None,
         size=size,
-        limit=limit,
         seed=seed,
+        masks=masks,
+        invert=invert,
+        large_hole=large_hole,
+        limit=limit,
+        scores=metric or None,
+        lpips=lpips,
         inception=inception,
         precision=precision,
         device=device,
         sheet=sheet,
-        **{name: item for name, item in given.items() if item},
     )
-    for name, table in report["tables"].items():
-        print(f"\n{name}" + (f", {report['size']} px" if report["size"] else ""))
-        rows = [(label, *(_cell(*pair) for pair in row.items())) for label, row in table.items()]
-        print_table(("masks", *next(iter(table.values()))), rows)
-    print("", *report["notes"], f"Contact sheet: {sheet}", sep="\n")
-    if json_:
+    if json_ is not None:  # first, since printing fails if its reader has gone
         with atomic_write(json_) as temporary:
             temporary.write_text(json.dumps(report, indent=1))
+    _print_report(report, sheet)
 
 
 def masks(
@@ -93,10 +130,14 @@ def masks(
     size: Annotated[
         int | None, typer.Option(min=16, max=8192, help="With photos, also writes their crops.")
     ] = None,
-    count: Annotated[int, typer.Option(min=1, max=10**6, help="How many, without photos.")] = 100,
-    seed: Seed = 0,
+    count: Annotated[
+        int | None, typer.Option(min=1, max=10**6, help="How many, without photos. By default 100.")
+    ] = None,
+    seed: Seed = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a set of masks."""
-    from uffc_fast.evaluation.cases import write_masks
+    from uffc_fast.evaluation.mask_sets import write_masks
 
-    print(f"{write_masks(out, kind, photos, size, count, seed)} masks in {out}")
+    written = write_masks(out, kind, photos, size, count, seed or 0, overwrite)
+    print(f"{written} masks in {printable(out)}")

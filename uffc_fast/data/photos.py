@@ -3,7 +3,7 @@
 import collections
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -128,21 +128,24 @@ def _sheets_among(root: Path, names: list[str]) -> set[str]:
     return {name for name in names if _holds_sheet(root / name)}
 
 
-def find_photos(root: Path, skip: Path | None = None) -> list[str]:
+def find_photos(
+    root: Path, skip: Path | None = None, sure: Mapping[str, bool] | None = None
+) -> list[str]:
     """The photos under `root`, as `find_images` lists them; it logs what else it leaves out.
 
-    Raises `InputError` if there are none.
+    `sure` says of some names whether they are photos. Raises `InputError` if there are none.
     """
     names = find_and_report(root, skip)
+    sure = sure or {}
     others = {
         "masks": masks_among(root, names),
         "inpainted copies": _results_among(names),
         "contact sheets": _sheets_among(root, names),
     }
     for what, found in others.items():
-        name_left_out(root, what, found)
+        name_left_out(root, what, found.difference(sure))
     left_out = set().union(*others.values())
-    photos = [name for name in names if name not in left_out] if left_out else names
+    photos = [name for name in names if sure.get(name, name not in left_out)]
     if not photos:
         raise InputError(f"no photos in {root}: it holds only masks and contact sheets")
     return photos

@@ -1,186 +1,156 @@
 """Scoring models, or another tool's results, on the same photos and masks."""
 
-import collections
-import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 
 from uffc_fast.console import progress
-from uffc_fast.data import pairing
-from uffc_fast.data.crops import centre_crop
-from uffc_fast.data.folder import find_images, hold_out
-from uffc_fast.data.pictures.holes import read_hole
-from uffc_fast.data.pictures.photo import Photo
+from uffc_fast.data.folder import hold_out
+from uffc_fast.data.photos import enlargement
 from uffc_fast.data.pictures.sheets import with_hole, write_sheet
 from uffc_fast.errors import InputError
-from uffc_fast.evaluation import cases
-from uffc_fast.evaluation.networks import VGG
+from uffc_fast.evaluation import sheet as sheets
+from uffc_fast.evaluation.cases import FULL, TABLES, Cases, OwnCases, SeededCases, check_kinds
+from uffc_fast.evaluation.methods import Contender, Method, method
 from uffc_fast.evaluation.scorer import METRICS, Scorer
 from uffc_fast.hardware import announce, pick_device
-from uffc_fast.inference.inpainter import Inpainter
 from uffc_fast.models.config import MAX_SIDE, MIN_SIDE
 from uffc_fast.models.generator import Generator
+from uffc_fast.outputs import Outputs
 
-_log = logging.getLogger("uffc_fast")
+Place = str | os.PathLike[str]
 
-OWN = "own masks"
-_SHEET_ROWS = 9
-
-
-class Case(NamedTuple):
-    kind: str
-    photo: np.ndarray
-    hole: np.ndarray
-    names: tuple[str, ...]  # under which another tool may have saved its result
+_SIZE = 256  # of the crops, where no model has one
 
 
-Method = Callable[[Case], np.ndarray]
-Filler = Callable[[np.ndarray, np.ndarray], np.ndarray]  # uint8 photo and boolean hole -> result
+def _refuse_idle(reason: str, **options: object) -> None:
+    for name, given in options.items():
+        if given is not None and given is not False:
+            raise InputError(f"{name} has no effect {reason}; leave it out")
 
 
-def _size(pixels: np.ndarray) -> str:
-    return f"{pixels.shape[1]}x{pixels.shape[0]}"
+def _crop_size(size: int | None, generators: list[Generator]) -> int:
+    if size is None:
+        size = min((model.config.size for model in generators), default=_SIZE)
+    if not MIN_SIDE <= size <= MAX_SIDE // 2:
+        raise InputError(f"size must be from {MIN_SIDE} to {MAX_SIDE // 2}, not {size}")
+    return size
 
 
-def _model_method(model: Generator, precision: str | None) -> Method:
-    inpainters = {full: Inpainter(model, precision=precision, full=full) for full in (False, True)}
-
-    def run(case: Case) -> np.ndarray:
-        result = Photo(case.photo.copy(), "rgb")
-        inpainters[case.kind not in (cases.FULL, OWN)].fill(result, case.hole)
-        return result.pixels
-
-    return run
-
-
-def _folder_method(folder: Path) -> Method:
-    files = collections.defaultdict(list)
-    for name in find_images(folder):
-        files[pairing.stem(name)].append(folder / name)
-
-    def read(case: Case) -> np.ndarray:
-        found = next((files[name] for name in case.names if name in files), [])
-        if len(found) != 1:
-            raise InputError(f"{folder} has {len(found)} results named {case.names[0]}, not one")
-        result = centre_crop(found[0], None)
-        if result.shape != case.photo.shape:
-            raise InputError(f"{found[0]} is {_size(result)}, but its photo is {_size(case.photo)}")
-        return result
-
-    return read
-
-
-def _method(
-    given: Generator | Path | Filler, device: torch.device, precision: str | None
-) -> Method:
-    if isinstance(given, Generator):
-        return _model_method(given.to(device), precision)
-    if isinstance(given, Path):
-        return _folder_method(given)
-    return lambda case: given(np.where(case.hole[..., None], 0, case.photo), case.hole)
-
-
-def _cases(
-    path: Path, name: str, masks: list[Path] | None, kinds: Sequence[str], size: int, seed: int
-) -> Iterator[Case]:
-    if masks is None:
-        crops = {
-            full: centre_crop(path, None if full else size)
-            for full in {kind == cases.FULL for kind in kinds}
-        }
-        for kind in kinds:
-            photo = crops[kind == cases.FULL]
-            if min(photo.shape[:2]) < MIN_SIDE:
-                continue  # too small for LPIPS at its own size
-            yield Case(kind, photo, cases.seeded_mask(kind, name, photo.shape, seed), ())
-        return
-    photo = centre_crop(path, None)
-    for mask in masks:
-        hole = read_hole(mask)
-        if hole.shape != photo.shape[:2]:
-            raise InputError(f"{mask} is {_size(hole)}, but {path} is {_size(photo)}")
-        if hole.all() or min(hole.shape) < MIN_SIDE:
-            raise InputError(f"{mask} covers everything, or is under {MIN_SIDE} px a side")
-        own = (name.casefold(), pairing.stem(name), f"{pairing.stem(name)}_inpainted")
-        by_mask = pairing.stem(Path(name).with_name(mask.name).as_posix())
-        yield Case(OWN, photo, hole, (by_mask,) if len(masks) > 1 else (*own, by_mask))
-
-
-def _thumbnail(pixels: np.ndarray) -> np.ndarray:
-    return np.asarray(ImageOps.contain(Image.fromarray(pixels), (256, 256)))
+def _score(
+    cases: Cases, methods: Mapping[str, Method], scorer: Scorer, sheet_rows: int
+) -> list[list[np.ndarray]]:
+    """Give `scorer` every result, one at a time. Returns up to `sheet_rows` rows of thumbnails."""
+    rows: list[list[np.ndarray]] = []
+    with progress("evaluating", len(cases.names)) as bar:
+        for index, name in enumerate(cases.names):
+            # The rows are spread over the folder, and take the kinds of mask in turn.
+            is_due = len(rows) < sheet_rows and index * sheet_rows >= len(rows) * len(cases.names)
+            shown = len(rows) % cases.count(name) if is_due else None
+            for place, case in enumerate(cases.of(name)):
+                thumbnails = []
+                for label, fill in methods.items():
+                    result = fill(case)
+                    scorer.add(label, case.kind, case.photo, result)
+                    if place == shown:
+                        thumbnails.append(sheets.thumbnail(result))
+                    del result
+                if place == shown:
+                    holed = sheets.thumbnail(with_hole(case.photo, case.hole))
+                    rows.append([holed, *thumbnails, sheets.thumbnail(case.photo)])
+                del case
+            bar.advance()
+    return rows
 
 
 @torch.no_grad()
 def evaluate(
-    folder: str | os.PathLike[str],
-    models: Mapping[str, Generator | Path | Filler],
+    folder: Place,
+    models: Mapping[str, Contender],
     *,
-    kinds: Sequence[str] = cases.TABLES,
-    masks: Path | None = None,
+    kinds: Sequence[str] | None = None,
     size: int | None = None,
+    seed: int | None = None,
+    masks: Place | None = None,
+    invert: bool = False,
+    large_hole: bool = False,
     limit: int | None = None,
-    seed: int = 0,
-    scores: Sequence[str] = METRICS,
-    lpips: str = VGG,
+    scores: Sequence[str] | None = None,
+    lpips: str | None = None,
     inception: str | None = None,
     precision: str | None = None,
     device: str | None = None,
-    sheet: Path | None = None,
+    sheet: Place | None = None,
 ) -> dict[str, Any]:
-    """`report["tables"][model][kind][metric]`, and the notes that go with those figures.
+    """Score each of `models` on the photos in `folder`, or on `limit` of them.
 
-    Each of `models` is a generator, a function, or a folder of another tool's results for `masks`.
+    Each is a generator, a function from a photo and its hole to the result, or the `Path` of
+    another tool's results for `masks`. Generators run on `device` in `precision`, and are left as
+    and where they are.
+
+    Holes are of `kinds`, drawn from `seed` on crops of `size`. Or they are `masks`, a folder or
+    one file, for which `invert` and `large_hole` are as for `inpaint`. `scores` names the metrics,
+    by default all, and `lpips` and `inception` their weights. `sheet` is where to write a contact
+    sheet.
+
+    Returns a report with `report["tables"][model][kind][metric]`, and notes on those figures.
+    Raises `InputError` for an option that is wrong or has no effect, a missing mask or result, a
+    `sheet` that may not be written, and if nothing can be scored.
     """
-    folder, where, kinds = Path(folder), pick_device(device), list(dict.fromkeys(kinds))
-    cases.check_kinds(kinds)
+    folder, where = Path(folder), pick_device(device)
+    generators = [given for given in models.values() if isinstance(given, Generator)]
+    results = [given for given in models.values() if isinstance(given, Path)]
     if not models:
         raise InputError("nothing to score: give a model or a folder of results")
-    if masks is None and any(isinstance(m, Path) for m in models.values()):
-        raise InputError("a folder of results needs the masks that it was made with; give --masks")
-    size = size or min(
-        (m.config.size for m in models.values() if isinstance(m, Generator)), default=256
-    )
-    if not MIN_SIDE <= size <= MAX_SIDE // 2:
-        raise InputError(f"size must be from {MIN_SIDE} to {MAX_SIDE // 2}, not {size}")
-    paired = pairing.pair(folder, masks) if masks else dict.fromkeys(find_images(folder))
-    if missing := [name for name, found in paired.items() if found == []]:
-        raise InputError(f"{masks} has no mask for {missing[0]} ({len(missing)} photos lack one)")
-    names = hold_out(list(paired), limit)[1] if limit else list(paired)
+    if not generators:
+        _refuse_idle("without a model", precision=precision)
+    if limit is not None and limit < 1:
+        raise InputError(f"limit must be 1 or more, not {limit}")
+    if sheet is not None:
+        inputs = [folder, *results, *(Path(place) for place in (masks, lpips, inception) if place)]
+        sheets.declare_named(Path(sheet), Outputs(inputs))
+
+    cases: Cases
+    if masks is None:
+        _refuse_idle("without masks", invert=invert, large_hole=large_hole)
+        kinds = list(dict.fromkeys(kinds or TABLES))
+        check_kinds(kinds)
+        if kinds == [FULL]:
+            _refuse_idle(f"on {FULL} photos", size=size)
+        crop_size = _crop_size(size, generators)
+        size = None if kinds == [FULL] else crop_size
+        cases = SeededCases(folder, kinds, crop_size, seed or 0)
+    else:
+        _refuse_idle("with masks of your own", kinds=kinds, size=size, seed=seed)
+        cases = OwnCases(folder, Path(masks), results, invert, large_hole)
+    if limit:
+        cases.names = hold_out(cases.names, limit)[1]
+
     announce(where)
-    methods = {name: _method(m, where, precision) for name, m in models.items()}
-    scorer, skipped = Scorer(scores, lpips, inception, where), 0
-    rows: list[list[np.ndarray]] = []
-    with progress("evaluating", len(names)) as bar:
-        for index, name in enumerate(names):
-            try:
-                found = list(_cases(folder / name, name, paired[name], kinds, size, seed))
-            except InputError as error:
-                _log.warning("Skipping: %s", error)
-                found, skipped = [], skipped + 1
-            # The sheet's rows are spread over the folder, and take the kinds of mask in turn.
-            shown = len(rows) if index * _SHEET_ROWS >= len(rows) * len(names) else None
-            for place, case in enumerate(found):
-                results = {label: method(case) for label, method in methods.items()}
-                scorer.add(case.kind, case.photo, results)
-                if sheet and shown is not None and place == shown % len(found):
-                    pictures = (with_hole(case.photo, case.hole), *results.values(), case.photo)
-                    rows.append([_thumbnail(picture) for picture in pictures])
-            bar.advance()
+    methods = {label: method(given, cases, where, precision) for label, given in models.items()}
+    scorer = Scorer(scores or METRICS, lpips, inception, where)
+    rows = _score(cases, methods, scorer, 0 if sheet is None else sheets.ROWS)
+    reasons = list(cases.skipped.values())
     if not (tables := scorer.tables()):
-        raise InputError(f"none of the {len(names)} photos in {folder} could be scored")
-    if sheet:
-        write_sheet(sheet, ["input", *methods, "photo"], rows)
+        cause = f"; for one, {reasons[0]}" if reasons else ""
+        raise InputError(f"none of the photos in {folder} could be scored{cause}")
+    if sheet is not None:
+        write_sheet(Path(sheet), ["input", *methods, "photo"], rows)
+
+    notes = scorer.notes()
+    if size and (note := enlargement(folder, cases.names, size)):
+        notes.append(note)
+    if reasons:
+        notes.append(f"Files that could not be scored: {len(reasons)}; for one, {reasons[0]}.")
     return {
         "format_version": 1,
-        "size": None if masks else size,
-        "seed": seed,
-        "skipped": skipped,
+        "size": size,
+        "seed": seed or 0,
+        "skipped": len(reasons),
         "tables": tables,
-        "notes": scorer.notes(),
+        "notes": notes,
     }

@@ -1,26 +1,42 @@
-"""Scores that need no network. Each takes [B, 3, H, W] in [0, 1] and gives one value an image."""
+"""Scores that need no network.
+
+Each takes a result `y` and its target `t`, both [B, 3, H, W] as bytes or in [0, 1], and gives one
+value an image.
+"""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from uffc_fast.evaluation.tiles import tiles
+
 _MAX_PSNR = 100.0  # for identical pictures, so that a mean stays finite
+_WINDOW = 11
+
+
+def _mean(maps: Iterable[Tensor]) -> Tensor:
+    """For each image, over all the values in the [B, C, h, w] `maps` of its tiles."""
+    sums, counts = zip(*((part.sum((1, 2, 3)), part[0].numel()) for part in maps), strict=True)
+    return torch.stack(sums).sum(0) / sum(counts)
 
 
 def psnr(y: Tensor, t: Tensor) -> Tensor:
-    return (-10 * (y - t).square().mean((1, 2, 3)).log10()).clamp_max(_MAX_PSNR)
+    """The peak signal-to-noise ratio in dB, 100 at most."""
+    error = _mean((a - b).square() for a, b in tiles(y, t))
+    return (-10 * error.log10()).clamp_max(_MAX_PSNR)
 
 
-def ssim(y: Tensor, t: Tensor) -> Tensor:
-    """Wang et al. (2004): an 11x11 Gaussian window of deviation 1.5, each channel by itself."""
-    window = torch.exp(-((torch.arange(11.0) - 5) ** 2) / (2 * 1.5**2))
+def _similarity(y: Tensor, t: Tensor) -> Tensor:
+    window = torch.exp(-((torch.arange(float(_WINDOW)) - _WINDOW // 2) ** 2) / (2 * 1.5**2))
     taps = (window / window.sum()).tolist()
 
     def blur(x: Tensor) -> Tensor:
         # Shifted sums: a convolution could run in tf32, which the variances cannot bear.
         for dim in (2, 3):
-            length = x.shape[dim] - 10
+            length = x.shape[dim] - _WINDOW + 1
             total = taps[0] * x.narrow(dim, 0, length)
-            for i in range(1, 11):
+            for i in range(1, _WINDOW):
                 total.add_(x.narrow(dim, i, length), alpha=taps[i])
             x = total
         return x
@@ -29,4 +45,9 @@ def ssim(y: Tensor, t: Tensor) -> Tensor:
     product, squares = a * b, a * a + b * b
     luminance = (2 * product + 0.01**2) / (squares + 0.01**2)
     structure = (2 * (blur(y * t) - product) + 0.03**2) / (blur(y * y + t * t) - squares + 0.03**2)
-    return (luminance * structure).mean((1, 2, 3))
+    return luminance * structure
+
+
+def ssim(y: Tensor, t: Tensor) -> Tensor:
+    """Wang et al. (2004): an 11x11 Gaussian window of deviation 1.5, each channel by itself."""
+    return _mean(_similarity(a, b) for a, b in tiles(y, t, overlap=_WINDOW - 1))

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uffc_fast.errors import InputError
+from uffc_fast.evaluation.tiles import as_floats, tiles
 from uffc_fast.files import atomic_write
 from uffc_fast.weights import tensors
 from uffc_fast.weights.sources import locate
@@ -20,10 +22,11 @@ _log = logging.getLogger("uffc_fast")
 VGG = "timm/vgg16.tv_in1k"  # torchvision's weights, which LPIPS was calibrated on
 OTHER_INCEPTION = "timm/inception_v3.tv_in1k"
 _FID_CLASSES = 1008
-_TILE = 1024  # pixels a side; LPIPS takes a larger photo in parts
+_STRIP = 64  # rows of features that are compared at once
 
 
 def extra(name: str) -> ModuleType:
+    """The module called `name`. Raises `InputError` if the `eval` extra is not installed."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -39,8 +42,15 @@ def _load(module: nn.Module, state: tensors.State, source: object) -> None:
     module.load_state_dict(state, strict=False)
 
 
+def _unit(features: Tensor) -> Tensor:
+    return features / (features.square().sum(1, keepdim=True).sqrt() + 1e-10)
+
+
 class Lpips(nn.Module):
-    """Zhang et al. (CVPR 2018), version 0.1, on VGG-16 or AlexNet, whichever the weights are."""
+    """Zhang et al. (CVPR 2018), version 0.1, on VGG-16 or AlexNet, whichever `source` holds.
+
+    Raises `InputError` if those weights cannot be had.
+    """
 
     def __init__(self, source: str = VGG) -> None:
         super().__init__()
@@ -60,30 +70,34 @@ class Lpips(nn.Module):
         self.spread = nn.Buffer(torch.tensor([0.458, 0.448, 0.450]).view(3, 1, 1))
         self.label = f"LPIPS-{name}"
 
-    def _distance(self, pair: Tensor) -> Tensor:
-        x = ((2 * pair - 1 - self.shift) / self.spread).contiguous(
-            memory_format=torch.channels_last
-        )
-        total, heads = torch.zeros(len(x) // 2, device=x.device), iter(self.heads)
+    def _features(self, image: Tensor) -> Iterator[Tensor]:
+        x = (2 * image - 1 - self.shift) / self.spread
+        x = x.contiguous(memory_format=torch.channels_last)
         for index, layer in enumerate(self.layers):
             x = layer(x)
             if index in self._taps:
-                a, b = (x / (x.square().sum(1, keepdim=True).sqrt() + 1e-10)).chunk(2)
-                total += ((a - b).square().mean((2, 3)) * next(heads).flatten()).sum(1)
+                yield x
+
+    def _distance(self, y: Tensor, t: Tensor) -> Tensor:
+        total = y.new_zeros(len(y))
+        if torch.equal(y, t):  # as most tiles are round a small hole
+            return total
+        for head, a, b in zip(self.heads, self._features(y), self._features(t), strict=True):
+            strips = zip(a.split(_STRIP, 2), b.split(_STRIP, 2), strict=True)
+            errors = sum((_unit(p) - _unit(q)).square().sum((2, 3)) for p, q in strips)
+            total += (errors * head.flatten()).sum(1) / a[0, 0].numel()
         return total
 
     def forward(self, y: Tensor, t: Tensor) -> Tensor:
-        rows, columns = (-(-side // _TILE) for side in y.shape[2:])
-        tiles = [
-            p
-            for strip in torch.cat((y, t)).tensor_split(rows, 2)
-            for p in strip.tensor_split(columns, 3)
-        ]
-        return torch.stack([self._distance(tile) for tile in tiles]).mean(0)
+        """[B] distances between [B, 3, H, W] pictures, as bytes or in [0, 1], a tile at a time."""
+        return torch.stack([self._distance(a, b) for a, b in tiles(y, t)]).mean(0)
 
 
 class Inception(nn.Module):
-    """The 2,048 pooled features. FIDs are comparable only on the standard weights."""
+    """The 2,048 pooled features. FIDs are comparable only on the standard weights.
+
+    Those are fetched unless `source` names others. Raises `InputError` if none can be had.
+    """
 
     def __init__(self, source: str | None = None) -> None:
         super().__init__()
@@ -125,6 +139,12 @@ class Inception(nn.Module):
         return path
 
     def forward(self, image: Tensor) -> Tensor:
+        """[B, 2048], from [B, 3, H, W] as bytes or in [0, 1]."""
         if self.standard:
-            return self.network((image * 255).round().byte())[0]
-        return self.network(2 * F.interpolate(image, (299, 299), mode="bilinear") - 1)
+            as_bytes = (image * 255).round().byte() if image.is_floating_point() else image
+            return self.network(as_bytes)[0]
+        channels = (
+            F.interpolate(as_floats(channel), (299, 299), mode="bilinear")
+            for channel in image.split(1, dim=1)  # so that a large photo is never all in floats
+        )
+        return self.network(2 * torch.cat(list(channels), dim=1) - 1)

@@ -1,7 +1,8 @@
 """Running scores for each method and kind of mask. It keeps features, never pictures."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from uffc_fast.errors import InputError
 from uffc_fast.evaluation import distributions, metrics
-from uffc_fast.evaluation.networks import Inception, Lpips
+from uffc_fast.evaluation.networks import VGG, Inception, Lpips
 from uffc_fast.settings import suggestion
 
 METRICS = ("psnr", "ssim", "lpips", "fid")
@@ -35,39 +36,50 @@ class _Cell:
 
 
 class Scorer:
+    """Works out the metrics in `names` on `device`. `lpips` and `inception` name their weights.
+
+    Raises `InputError` for an unknown metric, and for weights that are missing or not needed.
+    """
+
     def __init__(
-        self, names: Sequence[str], lpips: str, inception: str | None, device: torch.device
+        self, names: Sequence[str], lpips: str | None, inception: str | None, device: torch.device
     ) -> None:
         if unknown := [name for name in names if name not in METRICS]:
             raise InputError(f"unknown metric {unknown[0]!r}; {suggestion(unknown[0], METRICS)}")
+        for option, weights, metric in (("lpips", lpips, "lpips"), ("inception", inception, "fid")):
+            if weights is not None and metric not in names:
+                raise InputError(f"{option} has no effect without the metric {metric}")
         self._device = device
         self._measures: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
             name.upper(): getattr(metrics, name) for name in ("psnr", "ssim") if name in names
         }
         if "lpips" in names:
-            network = Lpips(lpips).to(device)
+            network = Lpips(lpips or VGG).to(device)
             self._measures[network.label] = network
         self._inception = Inception(inception).to(device) if "fid" in names else None
         self._cells: dict[str, dict[str, _Cell]] = collections.defaultdict(dict)
-        self._last: tuple[np.ndarray, Tensor] | None = None  # several kinds share a photo
+        self._last: tuple[weakref.ref[np.ndarray], Tensor] | None = None  # cases share a photo
 
     def _tensor(self, pixels: np.ndarray) -> Tensor:
-        return torch.from_numpy(pixels.copy()).to(self._device).permute(2, 0, 1)[None] / 255
+        """Still as bytes: a large photo is turned into floats a tile at a time."""
+        shareable = np.require(pixels, requirements=["C", "W"])
+        return torch.from_numpy(shareable).to(self._device).permute(2, 0, 1)[None]
 
-    def add(self, kind: str, photo: np.ndarray, results: Mapping[str, np.ndarray]) -> None:
-        t = self._tensor(photo)
-        for method, result in results.items():
-            y, cell = self._tensor(result), self._cells[method].setdefault(kind, _Cell())
-            cell.pairs += 1
-            for name, measure in self._measures.items():
-                cell.values[name].append(float(measure(y, t)))
-            if self._inception is not None:
-                if self._last is None or self._last[0] is not photo:
-                    self._last = photo, self._inception(t).cpu()
-                cell.real.append(self._last[1])
-                cell.fake.append(self._inception(y).cpu())
+    def add(self, method: str, kind: str, photo: np.ndarray, result: np.ndarray) -> None:
+        """Score `result` against `photo`, both uint8 [H, W, 3], in `method`'s row for `kind`."""
+        y, t = self._tensor(result), self._tensor(photo)
+        cell = self._cells[method].setdefault(kind, _Cell())
+        cell.pairs += 1
+        for name, measure in self._measures.items():
+            cell.values[name].append(float(measure(y, t)))
+        if self._inception is not None:
+            if self._last is None or self._last[0]() is not photo:
+                self._last = weakref.ref(photo), self._inception(t).cpu()
+            cell.real.append(self._last[1])
+            cell.fake.append(self._inception(y).cpu())
 
     def tables(self) -> dict[str, dict[str, Row]]:
+        """The means so far, by method, kind of mask and metric."""
         suffix = " (non-standard)" if self._inception and not self._inception.standard else ""
         return {
             method: {kind: cell.row(suffix) for kind, cell in cells.items()}
@@ -75,6 +87,7 @@ class Scorer:
         }
 
     def notes(self) -> list[str]:
+        """What a reader of the tables must know about FID and U-IDS."""
         notes = []
         if self._inception and not self._inception.standard:
             notes.append(
