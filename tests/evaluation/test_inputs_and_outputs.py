@@ -61,7 +61,6 @@ def files():
         (("--json", "other.bin"), "never overwritten"),
         (("--json", "photos/photo1.png"), "never overwritten"),
         (("--sheet", "link.png"), "never overwritten"),
-        (("--json", "photos/a.json", "--overwrite"), "never overwritten"),
         (("--json", "a.jpg", "--sheet", "a.jpg"), "two outputs"),
         (("--json", "."), "it is a folder"),
         (("--json", "other.bin/a.json"), "not a writable folder"),
@@ -76,7 +75,6 @@ def files():
 )
 def test_a_bad_option_is_refused_before_any_work(options, message):
     shutil.copy("m.safetensors", "other.bin")
-    put("photos/a.jpg", picture(40, 40))
     Path("link.png").symlink_to("photos/photo1.png")
     before = files()
     assert message in uffc("evaluate", "photos", *QUICK, *options)
@@ -97,6 +95,13 @@ def test_a_sheet_whose_name_is_derived_replaces_nothing_unasked():
     assert Path("a.jpg").read_bytes() == photo and json.loads(Path("a.json").read_text())["tables"]
     assert uffc("evaluate", "photos", *QUICK, "--json", "a.json", "--overwrite") == 0
     assert Path("a.jpg").read_bytes() == Path("a-2.jpg").read_bytes()
+
+
+def test_nor_does_it_ever_replace_a_photo_in_the_folder():
+    put("photos/a.jpg", picture(40, 40))
+    photo = Path("photos/a.jpg").read_bytes()
+    assert uffc("evaluate", "photos", *QUICK, "--json", "photos/a.json", "--overwrite") == 0
+    assert Path("photos/a.jpg").read_bytes() == photo and Path("photos/a-2.jpg").exists()
 
 
 def test_masks_and_sheets_are_not_scored(monkeypatch, caplog):

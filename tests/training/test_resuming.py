@@ -146,6 +146,15 @@ def test_a_model_keeps_the_format_that_0_1_0_reads(photos, run):
     assert saved(run)[1]["format_version"] == 2
 
 
+def test_names_need_not_be_utf8(tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    photos, val = photo_folder(folder / "photos"), photo_folder(folder / "val", 2, (44, 44))
+    uf.train(photos, folder / "run", "tiny", **TOY | {"steps": 1, "val": val})
+    model = uf.train(photos, folder / "run", resume=True, config=folder / "run" / "config.yaml")
+    torch.testing.assert_close(uf.load(folder / "run").state_dict(), model.state_dict())
+    assert saved(folder / "run")[1]["config"]["val"] == str(val)
+
+
 def test_null_takes_a_setting_away(photos, run, tmp_path):
     val = photo_folder(tmp_path / "val", 2, (44, 44))
     uf.train(photos, run, "tiny", **TOY | {"val": val, "memory": 64, "min_size": 32})

@@ -92,7 +92,7 @@ def evaluate(
     if json_ is not None:
         outputs.named(json_)
     if sheet is None:
-        sheet = declare_derived(json_, outputs, overwrite)
+        sheet = declare_derived(json_, outputs)
     else:
         declare_named(sheet, outputs)
     pick_device(device)

@@ -33,14 +33,18 @@ def declare_named(sheet: Path, outputs: Outputs) -> None:
         raise InputError(f"cannot write a picture as {sheet}; end it in .jpg or .png") from error
 
 
-def declare_derived(figures: Path | None, outputs: Outputs, overwrite: bool) -> Path:
+def declare_derived(figures: Path | None, outputs: Outputs) -> Path:
     """The sheet's place beside the JSON file `figures`, or as `evaluation.jpg`.
 
-    Without `overwrite`, a name that is taken gets a number. Raises `InputError` as `outputs` does.
+    If a file is there that may not be replaced, the name gets a number. Raises `InputError` if the
+    folder cannot be written in.
     """
-    first = figures.with_suffix(".jpg") if figures else Path("evaluation.jpg")
-    numbered = (first.with_stem(f"{first.stem}-{number}") for number in itertools.count(2))
-    places = itertools.chain([first], numbered)
-    sheet = next(place for place in places if overwrite or not os.path.lexists(place))
-    outputs.derived(sheet)
+    first = sheet = figures.with_suffix(".jpg") if figures else Path("evaluation.jpg")
+    numbers = itertools.count(2)
+    try:
+        outputs.derived(first)
+    except InputError:
+        while os.path.lexists(sheet):
+            sheet = first.with_stem(f"{first.stem}-{next(numbers)}")
+        outputs.derived(sheet)
     return sheet

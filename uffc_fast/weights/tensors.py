@@ -33,6 +33,15 @@ def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str
     return str(total)
 
 
+def _is_utf8(path: Path) -> bool:
+    """safetensors opens no other path. Such a file passes through memory instead."""
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
 def write(
     path: Path,
     tensors: Mapping[str, Tensor],
@@ -49,16 +58,27 @@ def write(
         temporary.touch()
         mode = temporary.stat().st_mode
         try:
-            safetensors.torch.save_file(plain, temporary, metadata)
+            if _is_utf8(temporary):
+                safetensors.torch.save_file(plain, temporary, metadata)
+            else:
+                temporary.write_bytes(safetensors.torch.save(plain, metadata))
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from error
         temporary.chmod(mode)  # safetensors ignores the umask
 
 
-def _read_safetensors(path: Path) -> tuple[State, dict[str, Any]]:
+def _tensors_and_metadata(path: Path) -> tuple[State, dict[str, str]]:
+    if not _is_utf8(path):
+        content = path.read_bytes()
+        index = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        return safetensors.torch.load(content), index.get("__metadata__") or {}
     with safetensors.safe_open(path, "pt") as file:
-        metadata = dict(file.metadata() or {})
         tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        return tensors, dict(file.metadata() or {})
+
+
+def _read_safetensors(path: Path) -> tuple[State, dict[str, Any]]:
+    tensors, metadata = _tensors_and_metadata(path)
     if metadata.get("format") != _FORMAT:
         return tensors, {}
     version = int(metadata[VERSION])
