@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,8 @@ from torch import Tensor
 from uffc_fast.console import Bar, progress
 from uffc_fast.files import atomic_write
 from uffc_fast.hardware import peak_memory
+
+_log = logging.getLogger("uffc_fast")
 
 LOG = "log.jsonl"
 EVENTS = "tensorboard"
@@ -36,7 +39,11 @@ class Report:
 
         self._path, self._device, self._bar = out / LOG, device, bar
         _forget_after(self._path, start)
-        self.board = SummaryWriter(str(out / EVENTS), purge_step=start + 1)
+        self._board: SummaryWriter | None = None
+        try:
+            self._board = SummaryWriter(str(out / EVENTS), purge_step=start + 1)
+        except UnicodeEncodeError:
+            _log.warning("TensorBoard cannot use a path that is not UTF-8; see %s.", self._path)
         self._cpu = time.process_time()
         self._seen: dict[str, list[Tensor]] = {}
         self._images = 0
@@ -54,8 +61,9 @@ class Report:
         finite = {name: v if math.isfinite(v) else None for name, v in values.items()}
         with self._path.open("a") as file:
             file.write(json.dumps({"step": step, **finite}) + "\n")
-        for name, number in values.items():
-            self.board.add_scalar(name, number, step)
+        if self._board is not None:
+            for name, number in values.items():
+                self._board.add_scalar(name, number, step)
 
     def flush(self, step: int, rates: Mapping[str, float], unreadable: int) -> None:
         """Log the means since the last call, and the last step's rates. It waits for the device."""
@@ -79,6 +87,11 @@ class Report:
         self._write(step, {f"val_{name}": score for name, score in scores.items()})
         self._show(score=f"val {scores['psnr']:.2f} dB")
 
+    def close(self) -> None:
+        """Write out what TensorBoard still holds."""
+        if self._board is not None:
+            self._board.close()
+
     def _show(self, **notes: str) -> None:
         self._notes |= notes
         self._bar.describe(", ".join(filter(None, self._notes.values())))
@@ -87,7 +100,8 @@ class Report:
 @contextlib.contextmanager
 def reporting(out: Path, start: int, steps: int, device: torch.device) -> Iterator[Report]:
     """Yield the `Report` of a run that goes from `start` to `steps`, and close it afterwards."""
-    with progress("training", steps, start) as bar:
-        report = Report(out, start, device, bar)
-        with report.board:
-            yield report
+    with (
+        progress("training", steps, start) as bar,
+        contextlib.closing(Report(out, start, device, bar)) as report,
+    ):
+        yield report
