@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from uffc_fast.data.pictures.drawings import distance
+from uffc_fast.data.pictures.drawings import border_of, distance
 from uffc_fast.data.pictures.photo import Photo, full_scale
 from uffc_fast.data.pictures.strokes import Unclear, bounds, connected_to, grown
 
@@ -101,7 +101,7 @@ def _add_hidden_paint(hole: np.ndarray, mask: np.ndarray, is_exact: bool) -> Non
     closed = ~grown(~grown(found, 3), 3)
     gaps, count = ndimage.label(~closed)
     is_open = np.zeros(count + 1, bool)
-    is_open[np.concatenate([gaps[0], gaps[-1], gaps[:, 0], gaps[:, -1]])] = True
+    is_open[border_of(gaps)] = True
     found |= (closed | ~is_open[gaps]) & (from_paint <= (1 if is_exact else SAME))
     if not is_exact:  # noise also hides where a stroke ends
         found |= grown(closed, 2) & (from_paint <= 2 * SAME)
@@ -144,12 +144,18 @@ def _noisy_paint(mask: np.ndarray, photo: np.ndarray, differences: np.ndarray) -
 
 
 def _is_exact(differences: np.ndarray) -> bool:
-    """Whether a copy was saved without loss: noise would leave many faint islands of change."""
+    """Whether a copy was saved without loss, so that every difference is paint."""
     changed = differences > 1  # decoders round differently
     if np.mean(sampled(changed)) > 0.85:
         return False
-    faint = changed & ~connected_to(differences > SAME, changed)
-    return ndimage.label(faint)[1] <= 4 + np.count_nonzero(changed) / 2000
+    strong = differences > SAME
+    # Noise that is everywhere leaves few pixels exactly as they were, and most changes faint.
+    is_disturbed = differences[~changed].mean() > 0.1
+    if is_disturbed and np.count_nonzero(strong) < np.count_nonzero(changed) / 2:
+        return False
+    # Noise that is here and there leaves many faint islands.
+    islands = ndimage.label(changed & ~connected_to(strong, changed))[1]
+    return islands <= 4 + np.count_nonzero(changed) / 2000
 
 
 def painted(mask: np.ndarray, photo: np.ndarray, is_lossy: bool = False) -> np.ndarray:

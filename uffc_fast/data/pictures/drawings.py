@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uffc_fast.data.pictures.strokes import Unclear, strokes
+from uffc_fast.data.pictures.strokes import LOSSY_NOISE, Unclear, strokes
 
 _SAMPLES = 256  # a side, when counting colours
 _DARK, _LIGHT = 1 / 8, 7 / 8  # of white: what passes for black, and for white
-_JPEG_NOISE = 3 / 255
+_BLACK = 1 / 32  # of white: nothing is painted in a deeper black than this
 
 
 class Drawing(NamedTuple):
@@ -31,6 +31,11 @@ def distance(colours: np.ndarray, other: np.ndarray) -> np.ndarray:
         ours, theirs = colours[:, :, channel], other[..., channel]
         np.maximum(largest, np.maximum(ours, theirs) - np.minimum(ours, theirs), out=largest)
     return largest
+
+
+def border_of(pixels: np.ndarray) -> np.ndarray:
+    """The pixels along the four sides of [H, W, ...], as [N, ...]."""
+    return np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
 
 
 def _close(samples: np.ndarray, colour: np.ndarray, white: float) -> np.ndarray:
@@ -57,10 +62,13 @@ def _ground(colours: np.ndarray, white: float, invert: bool) -> tuple[np.ndarray
     """The colour of the ground, and whether the hole is the ground rather than the paint."""
     height, width, channels = colours.shape
     samples = colours[:: -(-height // _SAMPLES), :: -(-width // _SAMPLES)].reshape(-1, channels)
-    border = np.concatenate([colours[0], colours[-1], colours[:, 0], colours[:, -1]])
+    border = border_of(colours)
     commonest, of_border = _commonest(samples, white), _commonest(border, white)
 
     if commonest.max() <= _DARK * white:
+        frames_it = np.mean((border == commonest).all(1)) >= 0.9
+        if frames_it and commonest.max() > _BLACK * white:  # then black is paint too
+            return commonest, invert
         return _darkest(colours, samples, white), invert
     if commonest.min() >= _LIGHT * white:
         is_grey = distance(colours, colours[:, :, :1].repeat(channels, 2)).max() <= white / 16
@@ -101,9 +109,9 @@ def read_drawing(colours: np.ndarray, is_lossy: bool = False, invert: bool = Fal
 
     ground, flipped = _ground(colours, white, invert)
     strength = distance(colours, ground)
-    if ground.max() <= _DARK * white and colours.min() < ground.min():
-        strength[(colours <= ground).all(2)] = 0  # nothing is painted in a deeper black
-    least = _JPEG_NOISE * white if is_lossy and strength.max() > _DARK * white else 0
+    if ground.max() <= _BLACK * white and colours.min() < ground.min():
+        strength[(colours <= ground).all(2)] = 0
+    least = LOSSY_NOISE * white if is_lossy and strength.max() > _DARK * white else 0
     if colours.dtype.kind == "f":  # rounding errors, and the tails of a soft edge
         least = float(strength.max()) / 512
     return Drawing(strokes(strength, least) ^ flipped, ground / white)

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from uffc_fast.data.pictures import copies, pillow
-from uffc_fast.data.pictures.drawings import distance, read_drawing, white_of
+from uffc_fast.data.pictures.drawings import border_of, distance, read_drawing, white_of
 from uffc_fast.data.pictures.photo import Photo, from_image, full_scale
 from uffc_fast.data.pictures.reading import read_pixels
 from uffc_fast.data.pictures.strokes import Unclear, strokes
@@ -46,6 +46,12 @@ def _has_two_colours(colours: np.ndarray) -> bool:
     return not distance(colours, second)[others].any()
 
 
+def _is_noisy(mask: Photo, photo: Photo) -> bool:
+    """Whether a copy of the photo is sure to differ from it even where nothing was painted."""
+    lost_colours = mask.palette is not None and photo.palette is None
+    return mask.is_lossy or lost_colours or mask.seen.shape[:2] != photo.seen.shape[:2]
+
+
 def _painted(mask: Photo, colours: np.ndarray, photo: Photo | None, invert: bool) -> np.ndarray:
     """The hole of a mask with no transparency: a drawing, or a copy of the photo."""
     try:
@@ -62,14 +68,15 @@ def _painted(mask: Photo, colours: np.ndarray, photo: Photo | None, invert: bool
     original = copies.original(photo, copy.shape)
     if drawing and not copies.shows_the_photo(drawing.ground, copy, original):
         return drawing.hole
-    is_resized = copy.shape[:2] != photo.seen.shape[:2]
-    hole = copies.painted(copy, original, mask.is_lossy or is_resized)
+    hole = copies.painted(copy, original, _is_noisy(mask, photo))
     if not hole.any():
         raise Unclear
     return hole ^ invert
 
 
-def _erased(colours: np.ndarray, alpha: np.ndarray, photo: Photo) -> np.ndarray | None:
+def _erased(
+    colours: np.ndarray, alpha: np.ndarray, photo: Photo, is_noisy: bool
+) -> np.ndarray | None:
     """The erased and the painted part of a copy of the photo; None if the mask is no such copy."""
     opacity = copies.as_rgb(alpha[:, :, None], white_of(alpha))[:, :, 0]
     solid = opacity == 255
@@ -86,7 +93,7 @@ def _erased(colours: np.ndarray, alpha: np.ndarray, photo: Photo) -> np.ndarray 
     if own is not None:  # what the photo never had was not erased
         own = copies.at_size(copies.as_rgb(own[:, :, None], full_scale(own.dtype)), copy.shape)
         hole = opacity.astype(np.int16) < own[:, :, 0].astype(np.int16) - 1
-    hole |= copies.painted(np.where(solid[:, :, None], copy, original), original)
+    hole |= copies.painted(np.where(solid[:, :, None], copy, original), original, is_noisy)
     return hole if hole.any() else opacity < 255
 
 
@@ -97,16 +104,20 @@ def _is_paint(colours: np.ndarray) -> bool:
     return bool(counts[-8:].sum() >= 0.9 * len(keys))
 
 
-def _transparent(colours: np.ndarray, alpha: np.ndarray, photo: Photo | None) -> np.ndarray:
+def _transparent(
+    mask: Photo, colours: np.ndarray, alpha: np.ndarray, photo: Photo | None
+) -> np.ndarray:
     """The hole of a mask with a shape in its alpha: an erased copy, or paint on an empty layer."""
-    erased = None if photo is None else _erased(colours, alpha, photo)
+    erased = None if photo is None else _erased(colours, alpha, photo, _is_noisy(mask, photo))
     if erased is not None:
         return erased
     opaque = strokes(alpha - alpha.min())
     rgb = copies.as_rgb(colours, white_of(colours))
     visible = rgb[opaque]
-    if len(visible) > opaque.size / 2 and not _is_paint(visible):  # a copy of some other photo
-        return alpha < alpha.max()
+    if len(visible) > opaque.size / 2:
+        is_black_ground = visible.max() < 32 and border_of(opaque).mean() > 0.5
+        if is_black_ground or not _is_paint(visible):  # or a copy of some other photo
+            return alpha < alpha.max()
     solid = rgb[alpha == alpha.max()]
     if (solid.max(1) < 32).any() and (solid.min(1) > 223).any():
         raise Unclear  # one shape in its alpha, and another in black and white
@@ -120,7 +131,7 @@ def _drawn(mask: Photo, photo: Photo | None, invert: bool) -> np.ndarray:
     if alpha is not None and alpha.dtype == bool:
         colours, alpha = colours * np.uint8(255), alpha * np.uint8(255)
     if alpha is not None and alpha.min() < 0.75 * alpha.max():
-        return _transparent(colours, alpha, photo) ^ invert
+        return _transparent(mask, colours, alpha, photo) ^ invert
     hole = _painted(mask, colours, photo, invert)
     if alpha is not None and not alpha.any() and (hole ^ invert).all():  # an empty white layer
         return ~hole
@@ -170,7 +181,7 @@ def hole_of_image(
     else:
         mask = from_image(image.convert("RGBA"), "the mask")
     mask.turn = pillow.orientation(image)
-    mask.is_lossy = image.format in ("JPEG", "MPO")
+    mask.is_lossy = pillow.may_be_lossy(image)
     return _hole(mask, photo, invert, "the mask")
 
 

@@ -47,6 +47,9 @@ def formats() -> list[str]:
 
 
 def check_size(width: int, height: int, what: object) -> None:
+    """Raise `InputError`, naming `what`, if a picture of this size is empty or over the limit."""
+    if not width * height:
+        raise InputError(f"{what} is {width}x{height}, so it has no pixels")
     if width * height > MAX_PIXELS:
         raise InputError(
             f"{what} is {width}x{height}; the limit is {MAX_PIXELS // 10**6} megapixels"
@@ -148,6 +151,13 @@ def opened(path: Path) -> Iterator[Image.Image]:
     with decoding(path), _open_any(path) as image:
         check_size(*image.size, path)
         yield image
+
+
+def may_be_lossy(image: Image.Image) -> bool:
+    """Whether the format that `image` was opened from can add noise of its own."""
+    if image.format == "TIFF":
+        return "jpeg" in image.info.get("compression", "")
+    return image.format in ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
 
 
 def valid_turn(turn: object) -> int:

@@ -61,6 +61,11 @@ def _beyond_pillow(path: Path, image: Image.Image) -> np.ndarray | None:
     return None
 
 
+def _is_lossless_webp(path: Path) -> bool:
+    header = _header(path)
+    return header[8:12] == b"WEBP" and b"VP8L" in header and b"VP8 " not in header
+
+
 def _check_single(count: int, path: Path) -> None:
     if count > 1:
         raise InputError(f"{path} has {count} frames or pages; save the one that you want")
@@ -88,7 +93,7 @@ def read_pixels(path: Path) -> Photo:
             photo = from_image(image, path)
         else:
             photo = Photo.of(deep, pillow.orientation(image))
-        photo.is_lossy = image.format == "JPEG"
+        photo.is_lossy = pillow.may_be_lossy(image) and not _is_lossless_webp(path)
     return photo
 
 

@@ -8,6 +8,7 @@ the fading edge of a stroke, or noise.
 import numpy as np
 from scipy import ndimage
 
+LOSSY_NOISE = 3 / 255  # of white: what a lossy format adds, even far from an edge
 _RINGING_REACH = 16  # pixels: JPEG's noise stays in the blocks that an edge crosses
 _EIGHT_WAYS = np.ones((3, 3), bool)
 
@@ -123,8 +124,11 @@ def _soft_strokes(strength: np.ndarray, peak: float, least: float) -> np.ndarray
     near = grown(hole, _RINGING_REACH)
     far = ~(near | edges)
     ground = far if far.mean() > 0.1 else ~hole
+    ringing = _ringing(strength, edges, strength[near & peaks], peak)
+    if ringing:  # then it was once saved in a lossy format, whatever it is in now
+        least = max(least, LOSSY_NOISE * peak)
     noise = max(_ground_noise(strength[ground], strength[ground & peaks], peak), least)
-    ripples = max(_ringing(strength, edges, strength[near & peaks], peak), noise, 4 * least)
+    ripples = max(ringing, noise, 4 * least)
     # Ripples rise and fall from pixel to pixel, so a solid patch stands out at a lower strength.
     is_solid = ndimage.minimum_filter(strength, 5) > max(ripples / 2, noise)
 

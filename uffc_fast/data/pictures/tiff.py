@@ -78,6 +78,8 @@ def read_samples(path: Path, number: int) -> Samples:
         samples = page.asarray()
     if page.axes not in ("YX", "YXS", "SYX") or page.photometric not in _COLOUR_CHANNELS:
         raise InputError(f"{path} is not a grey, RGB or CMYK picture; convert it")
+    if page.bitspersample < 8:
+        raise InputError(f"{path} has several channels of under 8 bits; convert it")
     samples = np.atleast_3d(np.moveaxis(samples, 0, 2) if page.axes == "SYX" else samples)
     if samples.dtype == np.uint16 and page.bitspersample < 16:
         table = np.linspace(0, 65535, 2**page.bitspersample).round().astype(np.uint16)
