@@ -34,13 +34,17 @@ def printable(text: object) -> str:
 
 
 class Bar:
+    """One task of a progress display. `progress` makes it."""
+
     def __init__(self, display: rich.Progress, task: rich.TaskID) -> None:
         self._display, self._task, self._printed = display, task, time.monotonic()
 
     def describe(self, note: str) -> None:
+        """Show `note` beside the bar."""
         self._display.update(self._task, note=printable(note))
 
     def advance(self) -> None:
+        """Count one more item as done."""
         self._display.advance(self._task)
         if (
             not self._display.console.is_terminal
@@ -77,6 +81,7 @@ def _display() -> Iterator[rich.Progress]:
 
 @contextlib.contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Bar]:
+    """Yield a bar named `title` for `total` items, of which `done` are already done."""
     with contextlib.ExitStack() as stack:
         inner = bool(_shown)
         display = _shown[0] if inner else stack.enter_context(_display())

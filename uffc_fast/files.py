@@ -10,7 +10,10 @@ PARTIAL = ".partial-"
 
 
 def files_under(root: Path) -> Iterator[Path]:
-    """Every file in a folder and its subfolders, hidden ones and those behind links included."""
+    """Yield every file in `root` and its subfolders, in order of name.
+
+    Hidden files and those behind links are included. A folder with several names is listed once.
+    """
     visited = set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
         if os.path.realpath(folder) in visited:
@@ -23,7 +26,10 @@ def files_under(root: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a path of the same name in a hidden folder. It replaces `path` once it is on disk."""
+    """Yield a path of the same name in a hidden folder. It replaces `path` once it is on disk.
+
+    Missing folders are made. If the block raises, `path` stays as it was.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as folder:
         temporary = Path(folder, path.name)

@@ -81,3 +81,15 @@ def test_a_float_tiff_with_no_clear_white_is_refused(tmp_path, scale):
     tifffile.imwrite(tmp_path / "a.tif", PIXELS * np.float32(scale), photometric="rgb")
     with pytest.raises(uf.InputError, match="white is unclear"):
         for_training(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize(
+    ("tag", "value", "cause"),
+    [("ImageWidth", 0, "has no pixels"), ("BitsPerSample", (1, 1, 1, 1), "under 8 bits")],
+)
+def test_a_tiff_with_an_impossible_layout_is_refused(tmp_path, tag, value, cause):
+    tifffile.imwrite(tmp_path / "a.tif", np.dstack([PIXELS, PIXELS[:, :, 0]]), photometric="rgb")
+    with tifffile.TiffFile(tmp_path / "a.tif", mode="r+") as file:
+        file.pages[0].tags[tag].overwrite(value)
+    with pytest.raises(uf.InputError, match=cause):
+        read_photo(tmp_path / "a.tif")

@@ -57,6 +57,8 @@ FORMS = {
     "grey on white": Image.fromarray(255 - M // 2),
     "black on green": _stack(0, 200 - M // 255 * 200, 0),
     "white on blue": _stack(M, M, 255),
+    "black on dark blue": _stack(0, 0, 30 - M // 255 * 30),
+    "erased from black": _stack(0, 0, 0, 255 - M),
     "floats to 255": Image.fromarray(M.astype(np.float32)),
     "rotated by EXIF": _turned(),
 }
@@ -125,6 +127,49 @@ def test_a_feathered_thin_stroke_is_in_the_hole():
 def test_black_on_white_is_a_large_hole_unless_inverted():
     assert np.array_equal(hole_of_array(255 - M), M == 0)
     assert np.array_equal(hole_of_array(255 - M, invert=True), M > 0)
+
+
+def test_red_and_white_that_could_each_be_the_ground_are_refused():
+    mask = np.full((70, 90, 3), 255, np.uint8)
+    mask[:, :64, 1:] = 0
+    with pytest.raises(uf.InputError, match="unclear"):
+        hole_of_array(mask)
+
+
+def _brush():
+    """A long stroke with smooth edges, along which a lossy format leaves faint stains."""
+    canvas = Image.new("L", (640, 480))
+    ImageDraw.Draw(canvas).line([(30, 40), (600, 200), (90, 440)], 255, 12)
+    return np.array(canvas.reduce(2))
+
+
+def _assert_is_the_stroke(hole, stroke):
+    assert hole[stroke == 255].all()
+    assert not (hole & ~ndimage.maximum_filter(stroke > 0, 9)).any()
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "webp", "avif"])
+def test_the_stains_of_a_lossy_format_are_not_paint(tmp_path, suffix):
+    stroke, path = _brush(), tmp_path / f"mask.{suffix}"
+    Image.fromarray(np.dstack([np.full_like(stroke, 255), 255 - stroke, 255 - stroke])).save(path)
+    _assert_is_the_stroke(read_hole(path), stroke)
+    _assert_is_the_stroke(hole_of_array(np.array(Image.open(path))), stroke)
+
+
+def test_a_lossless_webp_keeps_its_dimmest_stroke(tmp_path):
+    mask = M.copy()
+    mask[60, 5:80] = 1
+    Image.fromarray(mask).save(tmp_path / "mask.webp", lossless=True)
+    assert np.array_equal(read_hole(tmp_path / "mask.webp"), mask > 0)
+
+
+def test_noise_all_over_a_copy_is_not_paint():
+    """Its faint differences are all joined to the stroke, so none is an island."""
+    noise = np.ones((70, 90, 1), np.uint8)
+    noise[::2], noise[:, 45] = 3, 3
+    pixels = PHOTO.clip(0, 250)
+    copy = _painted(pixels + noise, (255, 0, 0))
+    _assert_is_the_stroke(hole_of_array(copy, Photo.of(pixels)), M)
 
 
 def test_a_large_coloured_hole_on_black():

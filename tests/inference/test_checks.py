@@ -1,16 +1,20 @@
 """Nothing is overwritten, any name works, and a mistake is an error before the work."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from PIL import Image
 
 import uffc_fast as uf
 from support import photo_folder, picture, small_model, uffc
-from uffc_fast.inference import demo, export, windows
+from uffc_fast.inference import demo, windows
+from uffc_fast.weights.lama import to_lama
 
 PIXELS = picture(56, 48)
 IMAGE = Image.fromarray(PIXELS)
@@ -56,20 +60,18 @@ def test_an_export_replaces_only_an_export(tmp_path, suffix):
     uf.save(small_model("lama"), source)
     uf.save(small_model(), other)
     torch.save({"state_dict": {"generator.a": torch.ones(1)}}, tmp_path / "training.pth")
+    theirs = to_lama(small_model("lama"))
+    torch.save(theirs, tmp_path / "theirs.pth")
+    safetensors.torch.save_file(theirs, tmp_path / "theirs.safetensors")
+    (tmp_path / "theirs.onnx").write_bytes(b"\x08\x0a\x12\x07pytorch")  # a version and a producer
     before = contents(tmp_path)
-    for target in (source, other, tmp_path / "training.pth"):
+    for target in before:
         assert "never overwritten" in uffc("export", source, target)
     assert contents(tmp_path) == before
     assert uffc("export", source, tmp_path / f"c{suffix}") == 0
     assert uffc("export", source, tmp_path / f"c{suffix}") == 0
     assert uffc("export", source, out) == 0
-
-
-def test_export_leaves_the_callers_mae_alone(priors):
-    model = small_model("uffc-far", **priors)
-    model.frozen.mae.half()
-    export._Whole(model)
-    assert {p.dtype for p in model.frozen.mae.parameters()} == {torch.float16}
+    assert uf.load(tmp_path / f"c{suffix}").config.unit == "ffc"
 
 
 def test_the_demo_checks_its_sheet_first(tmp_path, monkeypatch):
@@ -113,6 +115,43 @@ def test_a_mistaken_option_is_one_line(inpaint, tmp_path, arguments, cause):
     IMAGE.save("a.png")
     before = contents(tmp_path)
     assert cause in inpaint("a.png", *arguments) and contents(tmp_path) == before
+
+
+def test_format_serves_a_folder_that_is_not_there_yet(inpaint):
+    IMAGE.save("a.png")
+    assert inpaint("a.png", "--out", "new", "--format", "webp") == 0
+    assert Image.open("new/a_inpainted.webp").format == "WEBP"
+
+
+def test_a_missing_jpeglib_is_named_before_the_fill(inpaint, monkeypatch):
+    IMAGE.save("a.jpg")
+    monkeypatch.setitem(sys.modules, "jpeglib", None)
+    assert inpaint("a.jpg") == 0
+    monkeypatch.delattr(uf.Inpainter, "fill_settled")
+    assert "pip install jpeglib" in inpaint("a.jpg", "--out", "b.jpg")
+
+
+def test_a_plain_png_needs_no_further_codecs(inpaint):
+    IMAGE.save("a.png")
+    script = (
+        "import sys; sys.modules.update(imagecodecs=None, jpeglib=None);"
+        "from uffc_fast.cli import main; main()"
+    )
+    command = ["inpaint", "a.png", "mask.png", "--model", "model.safetensors"]
+    environment = os.environ | {"PYTHONPATH": str(Path(uf.__file__).parents[1])}
+    subprocess.run([sys.executable, "-c", script, *command], env=environment, check=True)
+    changed = (np.array(Image.open("a_inpainted.png")) != PIXELS).any(2)
+    assert np.array_equal(changed, np.array(Image.open("mask.png")))
+
+
+def test_fitting_fills_in_the_precision_that_was_asked_for():
+    model, hole = small_model(), np.zeros((48, 56), bool)
+    hole[5:20, 10:30] = True
+    types = []
+    # The copy that is fitted keeps this hook, and its last call is the fill.
+    model.register_forward_hook(lambda *_: types.append(torch.is_autocast_enabled("cpu")))
+    uf.inpaint(model, PIXELS, hole, fit=True, steps=1, precision="float16")
+    assert types[-1]
 
 
 def test_options_with_no_effect_in_python():

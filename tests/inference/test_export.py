@@ -3,6 +3,7 @@ import torch
 
 import uffc_fast as uf
 from support import small_model, uffc
+from uffc_fast.inference.export import check_target
 
 
 @pytest.mark.parametrize("kind", ["lama", "uffc-far"])
@@ -14,6 +15,7 @@ def test_one_onnx_file_runs_at_any_size(tmp_path, kind, priors):
             parameter.data.fill_(1)
     uf.save(model, tmp_path / "model.safetensors")
     assert uffc("export", tmp_path / "model.safetensors", tmp_path / "model.onnx") == 0
+    check_target(tmp_path / "model.onnx")  # it may be exported again
     session = runtime.InferenceSession(tmp_path / "model.onnx")
     for shape in [(1, 32, 32), (2, 40, 72), (1, 67, 101), (1, 9, 5), (1, 256, 264)]:
         image, mask = torch.rand(shape[0], 3, *shape[1:]), torch.zeros(shape[0], 1, *shape[1:])

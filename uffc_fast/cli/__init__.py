@@ -42,6 +42,10 @@ def _make_printable(record: logging.LogRecord) -> bool:
 
 
 def main(args: list[str] | None = None) -> None:
+    """Run the command with `args`, by default the process's own.
+
+    It always raises `SystemExit`. A failure that the user can mend is one line, not a traceback.
+    """
     # Huge pages for PyTorch's large CPU tensors, which otherwise fault in 4 KiB at a time.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     logging.getLogger("uffc_fast").setLevel(logging.INFO)

@@ -15,10 +15,10 @@ DEFAULT_SHEET = Path("demo.png")
 
 
 def demo(out: Path | None = None, steps: int | None = None, overwrite: bool = False) -> float:
-    """Write a before and after sheet, and return the PSNR inside the hole.
+    """Write a before and after sheet to `out`, and return the PSNR inside the hole.
 
-    Raises `InputError` if `out` cannot be written, or if it is left out, `DEFAULT_SHEET` exists and
-    `overwrite` is not set.
+    It learns for at most `steps`. Raises `InputError` if `out` cannot be written, or if it is left
+    out, `DEFAULT_SHEET` exists and `overwrite` is not set.
     """
     outputs = Outputs([], overwrite)
     if out is None:

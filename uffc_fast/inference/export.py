@@ -12,27 +12,27 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from uffc_fast import __version__
 from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
 from uffc_fast.inference.runner import mirrored
 from uffc_fast.models.generator import Generator
-from uffc_fast.models.priors import Frozen
 from uffc_fast.ops import use_backend
 from uffc_fast.outputs import Outputs, check_writable
-from uffc_fast.weights import tensors
 from uffc_fast.weights.lama import to_lama
 
 _LAMA_SUFFIXES = (".safetensors", ".pt", ".pth")
-_LAMA_PREFIX = "generator."
+_PRODUCER = "uffc-fast"  # each export states it, which tells it from a model that must be kept
 
 
 class _Whole(nn.Module):
+    """A float32 copy of a model with its padding, its compositing and its MAE."""
+
     def __init__(self, model: Generator) -> None:
         super().__init__()
         self.model = copy.deepcopy(model).cpu().float().eval()
-        self.mae = model.frozen.mae and copy.deepcopy(model.frozen.mae).cpu().float()
-        self.model.frozen = Frozen()  # a copy of a model shares the original's
-        self.model.frozen.mae = self.mae
+        mae = self.model.frozen.mae
+        self.mae = mae and mae.cpu().float()  # as a submodule, so that its weights are exported
 
     def forward(self, image: Tensor, mask: Tensor) -> Tensor:
         result = self.model.complete(mirrored(image), mirrored((mask > 0.5).float()))
@@ -56,22 +56,37 @@ def _onnx(model: Generator, path: Path) -> None:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.model.producer_name = _PRODUCER
+    program.model.producer_version = __version__
     program.save(path, external_data=False)
 
 
-def _is_an_export(path: Path) -> bool:
-    """Whether a file holds only what we would write there: no settings, code or training state."""
-    if path.suffix.lower() == ".onnx":
-        return True
+def _safetensors(model: Generator, path: Path) -> None:
+    metadata = {"format": "pt", "producer": _PRODUCER}
+    path.write_bytes(safetensors.torch.save(to_lama(model), metadata))
+
+
+def _pytorch(model: Generator, path: Path) -> None:
+    with path.open("wb") as file:  # PyTorch takes only names that are UTF-8
+        torch.save(to_lama(model), file)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.comment = _PRODUCER.encode()
+
+
+def _is_our_export(path: Path) -> bool:
+    """Whether `export` wrote the file, so that it is not the only copy of a model."""
     try:
-        state, header = tensors.read(path)
-    except InputError:
-        return False
-    if zipfile.is_zipfile(path):
+        if path.suffix.lower() == ".onnx":
+            import onnx
+
+            return onnx.load(path, load_external_data=False).producer_name == _PRODUCER
+        if path.suffix.lower() == ".safetensors":
+            with safetensors.safe_open(path, "pt") as file:
+                return (file.metadata() or {}).get("producer") == _PRODUCER
         with zipfile.ZipFile(path) as archive:
-            if any(name.endswith("/constants.pkl") for name in archive.namelist()):  # TorchScript
-                return False
-    return not header and all(key.startswith(_LAMA_PREFIX) for key in state)
+            return archive.comment == _PRODUCER.encode()
+    except Exception:  # each reader has its own errors for a file that is not of its kind
+        return False
 
 
 def check_target(path: Path, inputs: Iterable[Path | None] = ()) -> None:
@@ -87,7 +102,7 @@ def check_target(path: Path, inputs: Iterable[Path | None] = ()) -> None:
     if suffix == ".onnx" and not importlib.util.find_spec("onnxscript"):
         raise InputError("ONNX needs the `export` extra: pip install onnx onnxscript")
     check_writable(path)
-    Outputs(inputs).named(path, over_model=path.exists() and _is_an_export(path))
+    Outputs(inputs).named(path, over_model=_is_our_export(path))
 
 
 def export(model: Generator, path: Path) -> None:
@@ -101,7 +116,6 @@ def export(model: Generator, path: Path) -> None:
         if suffix == ".onnx":
             _onnx(model, temporary)
         elif suffix == ".safetensors":
-            temporary.write_bytes(safetensors.torch.save(to_lama(model)))
+            _safetensors(model, temporary)
         else:
-            with temporary.open("wb") as file:  # PyTorch takes only names that are UTF-8
-                torch.save(to_lama(model), file)
+            _pytorch(model, temporary)

@@ -22,6 +22,8 @@ _log = logging.getLogger("uffc_fast")
 
 
 class Job(NamedTuple):
+    """One result: its photo, its mask (None if none was found) and where it goes."""
+
     photo: Path
     mask: Path | None
     out: Path
@@ -63,8 +65,11 @@ def plan(
 ) -> list[Job]:
     """Which photo takes which mask, and where its result goes. It logs the files left out.
 
-    `kind` is the suffix for results that `out` does not name. Raises `InputError` if an input is
-    missing, or if any result may not be written.
+    `photos` and `masks` are each a file or a folder. `out` is a file or a folder, by default beside
+    `photos`. `kind` is the suffix for results that `out` does not name, and `overwrite` lets those
+    replace earlier ones.
+
+    Raises `InputError` if an input is missing, or if any result may not be written.
     """
     for path in (photos, masks):
         if not path.exists():
@@ -86,7 +91,7 @@ def plan(
     if masks.is_dir():
         raise InputError(f"{masks} is a folder; one photo takes one mask file")
     outputs = Outputs([photos, masks], overwrite)
-    if out is None or out.is_dir():
+    if out is None or out.is_dir() or (suffix and not out.suffix):
         out = _with_suffix((out or photos.parent) / f"{photos.stem}_inpainted", suffix, photos)
         outputs.derived(out)
     elif suffix:
@@ -117,7 +122,10 @@ def inpaint_file(inpainter: Inpainter, job: Job) -> None:
 
 
 def inpaint_files(inpainter: Inpainter, jobs: list[Job]) -> int:
-    """Returns how many failed; each is logged. At most three photos are in memory at once."""
+    """Do all of `jobs`, and return how many failed. Each failure is logged.
+
+    Reading and writing overlap the filling. At most three photos are in memory at once.
+    """
     failures = []
 
     def failed(job: Job, error: BaseException | None) -> None:

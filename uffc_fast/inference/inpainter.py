@@ -66,11 +66,19 @@ class Inpainter:
         device: str | None = None,
         pack: bool = True,
     ) -> None:
-        """Raises `InputError` for an option that is out of range or would have no effect.
+        """Choose how holes are read and filled.
 
-        `full` runs the whole frame, not windows. `invert` makes black the hole, `dilate` grows it
-        by that many pixels, and `large_hole` allows one of over 80 %. `steps` and `device` are for
-        learning from the photo.
+        `model`: it runs on the device that it is on. With None, each photo is learned anew.
+        `precision`: float32, bfloat16 or float16; by default the model's own, where that is fast.
+        `full`: run the whole frame, not windows round the holes.
+        `invert`: take the rest of the mask as the hole, which makes it the black.
+        `dilate`: grow the hole by this many pixels each way.
+        `large_hole`: allow a hole of over 80 % of the photo.
+        `fit`: adapt a copy of `model` to each photo first.
+        `steps`, `device`: how long at most, and where, it learns from the photo.
+        `pack`: run a faster copy, which does not follow later changes to `model`.
+
+        Raises `InputError` for an option that is out of range or would have no effect.
         """
         if dilate < 0:
             raise InputError(f"dilate must be 0 or more, not {dilate}")
@@ -125,7 +133,7 @@ class Inpainter:
             planes = planes.copy()
             planes[hidden] = visible.mean(0, dtype=np.float64) if visible.size else 0
         model, reach = fit(planes, hole, self._model, self._steps, self._precision, self._device)
-        return Runner(model), reach
+        return Runner(model, self._precision), reach
 
     def _fill_planes(self, planes: np.ndarray, hole: np.ndarray, hidden: np.ndarray | None) -> None:
         if self._runner is None:

@@ -29,6 +29,10 @@ def can_pack(model: Generator) -> bool:
 
 @torch.no_grad()
 def packed(model: Generator, dtype: torch.dtype) -> Generator:
+    """A faster copy of `model` for inference, with its convolutions' weights in `dtype`.
+
+    `can_pack(model)` must hold. The copy does not follow later changes to `model`.
+    """
     # Weights that are not replaced below stay shared with `model`.
     twin = copy.deepcopy(model, {id(p): p for p in model.parameters()}).eval()
 

@@ -20,7 +20,11 @@ _GRAPH_PATIENCE = 4
 
 
 def choose_precision(model: Generator, device: torch.device, asked: str | None) -> str:
-    """By default the one that it was trained in, or float32 where that one would be slow."""
+    """The precision to run `model` in on `device`: the one `asked` for, if any.
+
+    By default it is the one that it was trained in, or float32 where that one would be slow. Raises
+    `InputError` if `asked` names no precision.
+    """
     if asked is None:
         trained = model.config.precision
         native = trained == fastest_precision(device) or (
@@ -35,6 +39,7 @@ def choose_precision(model: Generator, device: torch.device, asked: str | None) 
 
 
 def padded_side(side: Any) -> Any:
+    """The least side of at least `side` that the generator takes; it may be symbolic."""
     return STRIDE * torch.sym_max((side + STRIDE - 1) // STRIDE, MIN_SIDE // STRIDE)
 
 
@@ -69,6 +74,10 @@ class Runner:
             return self.model.complete(image, mask)
 
     def __call__(self, image: Tensor, hole: Tensor) -> Tensor:
+        """Fill boolean `hole` [H, W] in `image` [3, H, W]; the result is float32, on the CPU.
+
+        Raises `InputError` if the model's output is not finite.
+        """
         padded, mask = (mirrored(t.to(self._like)) for t in (image[None], hole[None, None]))
         with torch.no_grad(), torch.cuda.device(padded.device if padded.is_cuda else -1):
             if self._graphed is None:

@@ -37,6 +37,8 @@ class Reach(NamedTuple):
 
 
 class Window(NamedTuple):
+    """One run of the model, on a part of the photo that is reduced by the factor `shrink`."""
+
     box: Box  # what the model sees
     core: Box  # within `box`: the part that is to be filled
     target: np.ndarray  # within `core`: the pixels that are
@@ -114,6 +116,7 @@ def windows(hole: np.ndarray, reach: Reach) -> Iterator[Window]:
 
 
 def whole_frame(hole: np.ndarray) -> Window:
+    """The one window that fills all of `hole` [H, W] at full resolution."""
     everything = (slice(None), slice(None))
     return Window(everything, everything, hole.copy(), 1)
 

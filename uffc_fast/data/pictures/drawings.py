@@ -12,7 +12,9 @@ _BLACK = 1 / 32  # of white: nothing is painted in a deeper black than this
 
 
 class Drawing(NamedTuple):
-    hole: np.ndarray
+    """What a mask shows, if it is paint on a flat ground."""
+
+    hole: np.ndarray  # [H, W], boolean
     ground: np.ndarray  # [C], from 0 to 1
 
 
@@ -82,14 +84,19 @@ def _ground(colours: np.ndarray, white: float, invert: bool) -> tuple[np.ndarray
     if black_share >= 0.15 and np.mean(border.max(1) <= _DARK * white) >= 0.1:
         return _darkest(colours, samples, white), invert
     share = _close(samples, commonest, white).mean()
-    if share >= 2 / 3 and _close(border, commonest, white).mean() >= 0.5:
+    share_of_border = _close(border, commonest, white).mean()
+    light = samples[samples.min(1) >= _LIGHT * white]
+    is_much_white = len(light) >= 0.2 * len(samples)
+    if share >= 2 / 3 and share_of_border >= 0.5:
+        is_white_at_border = np.mean(border.min(1) >= _LIGHT * white) >= 0.1
+        if is_much_white and is_white_at_border and commonest.min() < _LIGHT * white:
+            raise Unclear  # much paint on white, or white paint on a colour
         return commonest, invert
     if _close(border, of_border, white).mean() >= 0.9:
         return of_border, invert
-    light = samples[samples.min(1) >= _LIGHT * white]
-    if len(light) >= 0.2 * len(samples):
+    if is_much_white:
         return _commonest(light, white), invert
-    if share >= 0.4 and _close(border, commonest, white).mean() >= 0.5:
+    if share >= 0.4 and share_of_border >= 0.5:
         return commonest, invert
     raise Unclear
 

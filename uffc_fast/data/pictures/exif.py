@@ -45,6 +45,8 @@ def _copied(directory: ifd.Directory) -> ifd.Directory:
 
 @dataclass
 class Exif:
+    """The tags of an EXIF block or a TIFF page, with their byte order as `struct` spells it."""
+
     order: str = "<"
     root: ifd.Directory = field(default_factory=ifd.Directory)
 

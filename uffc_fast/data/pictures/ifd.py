@@ -19,6 +19,8 @@ _ENTRY = 12  # bytes
 
 @dataclass
 class Entry:
+    """One tag's value: its TIFF type, and its bytes as they were stored."""
+
     kind: int
     content: bytes | memoryview
     at: int | None = None  # where the value is to lie; None is anywhere
@@ -38,6 +40,8 @@ class Entry:
 
 @dataclass
 class Directory:
+    """A table of entries by their tags."""
+
     entries: dict[int, Entry] = field(default_factory=dict)
     at: int | None = None  # where its table is to lie; None is anywhere
     damaged: list[int] = field(default_factory=list)  # tags whose values could not be read

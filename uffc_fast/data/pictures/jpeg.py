@@ -25,24 +25,30 @@ _LONGEST = 65533  # bytes in a segment
 
 
 class Segment(NamedTuple):
+    """A marker and its content, without the length."""
+
     name: bytes  # the second byte of its marker
     content: bytes
     coded: bytes = b""  # what follows a scan's header
 
     @property
     def is_frame(self) -> bool:
+        """Whether it states the picture's size and components."""
         return self.name in _FRAMES
 
     @property
     def is_jfif(self) -> bool:
+        """Whether it is the JFIF header, which states the resolution."""
         return self.name == _APP0 and self.content.startswith(_JFIF) and len(self.content) >= 14
 
     @property
     def is_adobe(self) -> bool:
+        """Whether it is Adobe's segment, which states the colour transform."""
         return self.name == _APP14 and self.content.startswith(b"Adobe") and len(self.content) >= 12
 
     @property
     def is_for_decoding(self) -> bool:
+        """Whether the pixels depend on it."""
         return self.name < _APP0 or self.is_jfif or self.is_adobe
 
 

@@ -26,6 +26,8 @@ def full_scale(dtype: np.dtype) -> float:
 
 @dataclass
 class Photo:
+    """Pixels as they are stored, with what is needed to show them and to write them again."""
+
     pixels: np.ndarray  # [H, W, C] as stored; any channel past the colour's is alpha
     colour: Colour
     turn: int = 1  # EXIF orientation

@@ -18,6 +18,8 @@ _IPTC_PICTURES = {(2, 125), (2, 200), (2, 201), (2, 202), (8, 10)}  # record and
 
 
 class Resource(NamedTuple):
+    """One block of metadata, under the number that Photoshop gives its kind."""
+
     number: int
     content: bytes
     name: bytes = b""

@@ -38,6 +38,7 @@ _TURNS = {
 
 @functools.cache
 def formats() -> list[str]:
+    """Pillow's names for the formats that may be opened; HEIF only if its extra is installed."""
     try:
         import pillow_heif
     except ImportError:

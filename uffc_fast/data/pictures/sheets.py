@@ -22,12 +22,17 @@ def to_bytes(images: Tensor) -> np.ndarray:
 
 
 def with_hole(image: np.ndarray, hole: np.ndarray) -> np.ndarray:
+    """A copy of `image`, uint8 [H, W, 3], with the boolean `hole` [H, W] painted pink."""
     return np.where(hole[..., None], np.array([255, 0, 160], np.uint8), image)
 
 
 def write_sheet(
     path: Path, titles: Sequence[str], rows: Sequence[Sequence[np.ndarray]], cell: int = 256
 ) -> None:
+    """Write `rows` of uint8 pictures [H, W, 3] under the column `titles`.
+
+    Each picture is fitted into a square of `cell` pixels. The suffix of `path` names the format.
+    """
     pitch = cell + _GAP
     sheet = Image.new(
         "RGB", (len(titles) * pitch - _GAP, _TITLE + len(rows) * pitch - _GAP), "white"

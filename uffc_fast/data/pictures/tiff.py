@@ -33,6 +33,8 @@ class Page(NamedTuple):
 
 
 class Samples(NamedTuple):
+    """A page's channels, sorted by what they mean."""
+
     pixels: np.ndarray  # [H, W, C]: the colours, then any alpha
     colour_channels: int
     spare: np.ndarray | None  # [H, W, N]: further channels, such as saved selections

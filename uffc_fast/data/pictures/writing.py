@@ -1,5 +1,6 @@
 """Writing a photo with nothing lost that the format can hold, and refusing one that cannot."""
 
+import importlib.util
 import io
 import logging
 from pathlib import Path
@@ -55,6 +56,8 @@ def format_for(path: Path) -> str:
 def check_holds(path: Path, photo: Photo, hole: np.ndarray) -> None:
     """Raise `InputError` unless the format of `path` can hold `photo` once `hole` is filled."""
     name = format_for(path)
+    if name == "JPEG" and photo.jpeg and not importlib.util.find_spec("jpeglib"):
+        raise InputError(f"writing {path} from a JPEG needs jpeglib: pip install jpeglib")
     _, alpha = photo.channels()
     has = {
         "16-bit samples": photo.pixels.dtype == np.uint16,
@@ -137,9 +140,11 @@ def _no_place_for(photo: Photo, name: str) -> list[str]:
 
 
 def write_photo(photo: Photo, hole: np.ndarray, path: Path) -> None:
-    """Write a photo that has changed only in `hole`, and log what the file does not carry.
+    """Write `photo` to `path`, and log what metadata the file does not carry.
 
-    A JPEG keeps its orientation tag. Other formats are stored upright: viewers ignore theirs.
+    It must have changed only in `hole`, boolean [H, W] as the photo is seen. A JPEG keeps its
+    orientation tag. Other formats are stored upright: viewers ignore theirs.
+
     Raises `InputError` if the format cannot hold the pixels.
     """
     check_holds(path, photo, hole)
