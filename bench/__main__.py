@@ -21,7 +21,7 @@ from bench import report, run, steps, suites
 from bench.case import DEVICE, GPU, HALF, Options, Shape
 from uffc_fast.errors import InputError
 from uffc_fast.hardware import Precision
-from uffc_fast.ops.diagnosis import machine
+from uffc_fast.ops.backends.diagnosis import machine
 
 
 def _shape(text: str) -> Shape:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from bench.case import DEVICE, Tensors
-from uffc_fast.ops.primitives import allows_tf32
+from uffc_fast.ops.tensors import allows_tf32
 
 _DRAWS = 8
 _FACTOR = 3

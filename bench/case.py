@@ -13,6 +13,7 @@ from bench import stock
 from uffc_fast.graphs import Recorder
 from uffc_fast.hardware import fastest_precision, pick_device
 from uffc_fast.ops import backends
+from uffc_fast.ops.backends import availability
 
 Result = TypeVar("Result")
 Tensors = dict[str, Tensor]
@@ -21,7 +22,9 @@ DEVICE = pick_device()
 GPU = DEVICE.type == "cuda"
 HALF = fastest_precision(DEVICE)
 # Kernels are timed only where they run natively.
-KERNELS = [n for n in backends.KERNEL_BACKENDS if GPU and backends.obstacle(n, DEVICE) is None]
+KERNELS = [
+    n for n in backends.KERNEL_BACKENDS if GPU and availability.why_unavailable(n, DEVICE) is None
+]
 OURS = ["torch", *KERNELS, *["auto"] * GPU]  # the last is what a user gets by default
 
 PUBLISHED = "published"

@@ -24,9 +24,9 @@ from bench import jobs, report, steps
 from bench.case import DEVICE, GPU
 from bench.cost.comparison import beside_measurements
 from bench.jobs import Job, Result, Room
-from uffc_fast.ops import backends
-from uffc_fast.ops.diagnosis import machine
-from uffc_fast.training.allocator import GIB
+from uffc_fast.ops.backends import availability
+from uffc_fast.ops.backends.diagnosis import machine
+from uffc_fast.training.memory.allocator import GIB
 
 _PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 _BENCH = [sys.executable, "-m", "bench"]
@@ -115,8 +115,7 @@ def _detail(name: str, log: Path) -> str:
     """What a job found, in a few words."""
     if name.startswith("memory"):
         return "; ".join(
-            f"peak {r['peak GiB']} of {r['budget GiB']} GiB, {r['retreats']} retreats, "
-            f"{r['seconds']} s a step"
+            f"peak {r['peak GiB']} of {r['budget GiB']} GiB, {r['retreats']} retreats"
             for r in _records(log)
         )
     if name.startswith("commands"):
@@ -138,7 +137,7 @@ def table(results: dict[str, Result], out: Path) -> str:
             lines.append(f"| {name} | {result.state} | {detail} |")
     if records := report.read(out):
         lines += ["", report.table(report.rows(records))]
-    if GPU and (compared := beside_measurements(records, backends.capability(DEVICE))):
+    if GPU and (compared := beside_measurements(records, availability.capability(DEVICE))):
         lines += ["", compared]
     return "\n".join(lines)
 
@@ -173,7 +172,10 @@ def main(argv: list[str] | None = None) -> int:
         return any(fnmatch.fnmatch(name, pattern) for pattern in args.only)
 
     results = {name: result for name, result in results.items() if wanted(name)}
-    environment = {"UFFC_REQUIRE_CUDA": "1", "UFFC_ARCHITECTURES": str(backends.capability(DEVICE))}
+    environment = {
+        "UFFC_REQUIRE_CUDA": "1",
+        "UFFC_ARCHITECTURES": str(availability.capability(DEVICE)),
+    }
     stages = [(untimed, os.cpu_count() or 1), (_timings(out, args.all), 1)]
     for stage, cores in stages:
         # `auto`'s verdicts stay out of the user's cache, and a crowded card's out of the timings.

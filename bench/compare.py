@@ -27,7 +27,7 @@ from uffc_fast.data.pictures.sheets import with_hole, write_sheet
 from uffc_fast.evaluation.cases import seeded_mask
 from uffc_fast.files import atomic_write
 from uffc_fast.models.generator import Generator
-from uffc_fast.ops.primitives import CLIP_MARGIN
+from uffc_fast.ops.backends.protocol import CLIP_MARGIN
 from uffc_fast.settings import read_yaml
 from uffc_fast.training import checkpoint, resolve
 

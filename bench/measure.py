@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import flop_registry
 
 from bench.case import DEVICE, GPU, HALF
-from uffc_fast.ops.tally import Tally
-from uffc_fast.training import allocator
+from uffc_fast.training.memory import allocator
+from uffc_fast.training.memory.tally import Tally
 
 
 def synchronize() -> None:

@@ -23,17 +23,18 @@ from bench.case import DEVICE, GPU, HALF
 from bench.fixtures import random_networks, sample_photos
 from uffc_fast.hardware import peak_memory
 from uffc_fast.ops import backends
-from uffc_fast.ops.diagnosis import machine
+from uffc_fast.ops.backends.diagnosis import machine
 from uffc_fast.settings import parse_assignments
-from uffc_fast.training import allocator, planning, resolve
-from uffc_fast.training.allocator import GIB
+from uffc_fast.training import memory, resolve
+from uffc_fast.training.memory import allocator
+from uffc_fast.training.memory.allocator import GIB
 from uffc_fast.training.report import LOG
 
 
 def measure(settings: dict[str, Any], photos: Path | None) -> dict[str, Any]:
     config = resolve.from_scratch(resolve.requested(None, None, settings))
     with allocator.limited(DEVICE, config.memory) as budget:
-        plan = planning.planner(config, config.precision, budget.margin).fit(budget.bytes)
+        plan = memory.planner_for(config, config.precision, budget.margin).fit(budget.bytes)
     messages = BufferingHandler(sys.maxsize)
     logging.getLogger("uffc_fast").addHandler(messages)
     with tempfile.TemporaryDirectory() as name, backends.tuning():

@@ -40,13 +40,13 @@ from uffc_fast.models.blocks import FourierBlock
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.priors import Priors
 from uffc_fast.ops import backends
-from uffc_fast.ops.primitives import Norm, Window
+from uffc_fast.ops.backends.protocol import Geometry, NormParams
 
 PRIMITIVES = (
     "spectrum_and_range",
     "skip_clip",
     "skip_clip_backward",
-    "input_gradient",
+    "unit_input_gradient",
     "convolve",
     "convolve_backward",
     "batch_norm_relu",
@@ -68,16 +68,16 @@ def _arguments(name: str, shape: Shape, channels: int, dtype: torch.dtype) -> tu
     x, grad = _random(2, batch, height, width, channels, dtype=dtype)
     # Small enough that nothing is clipped, where rounding would decide which results are NaN.
     y, grad_y = _random(2, batch, height, width // 2 + 1, 2 * channels, dtype=dtype) / 4
-    logit, plain = _random(), backends.primitives("torch", x)
+    logit, plain = _random(), backends.primitives(x, "torch")
     weight = _random(2 * channels, 3, 3, 2 * channels + 1).permute(0, 3, 1, 2) / 50
-    convolution = (weight, _random(height, width // 2 + 1), Window(dilation=2, rolled=True))
+    convolution = (weight, _random(height, width // 2 + 1), Geometry(dilation=2, rolled=True))
     gain, bias, mean, var = _random(4, channels)
-    norm = Norm(weight=gain, bias=bias, mean=mean, var=var.abs() + 0.5, eps=1e-5)
+    norm = NormParams(weight=gain, bias=bias, mean=mean, var=var.abs() + 0.5, eps=1e-5)
     arguments: dict[str, tuple[Any, ...]] = {
         "spectrum_and_range": (x, dtype, 1.0),
         "skip_clip": (y, x, plain.spectrum_and_range(x, dtype, 1)[1], logit, 1.0, True),
         "skip_clip_backward": (grad, grad + x, logit, True),
-        "input_gradient": (y, grad, x, _random(batch, 2), logit),
+        "unit_input_gradient": (y, grad, x, _random(batch, 2), logit),
         "convolve": (y, *convolution, False),
         "convolve_backward": (grad_y, y, *convolution, True, True),
         "batch_norm_relu": (x, norm.weight, norm.bias, norm.eps, grad),
@@ -94,7 +94,7 @@ def primitive(options: Options, shape: Shape, name: str) -> Case:
     given = _arguments(name, shape, channels, options.dtype)
 
     def compute(backend: str, arguments: tuple[Any, ...] = given) -> Tensors:
-        results = getattr(backends.primitives(backend, arguments[0]), name)(*arguments)
+        results = getattr(backends.primitives(arguments[0], backend), name)(*arguments)
         return {f"result {i}": t for i, t in enumerate(tree_leaves(results)) if t is not None}
 
     def exact() -> Tensors:

@@ -46,7 +46,7 @@ _PROGRAMS = {
 }
 _MAKE = """
 import sys, pathlib, uffc_fast
-from uffc_fast.inference.export import export
+from uffc_fast.export.files import export
 export(uffc_fast.create_model("big-lama"), pathlib.Path(sys.argv[1]))
 """
 

@@ -27,9 +27,11 @@ from triton.backends.compiler import GPUTarget
 
 import uffc_fast as uf
 from uffc_fast.models.units import FourierUnit
-from uffc_fast.ops import backends, kernel_primitives
-from uffc_fast.ops.primitives import Window
-from uffc_fast.ops.torch_primitives import TORCH
+from uffc_fast.ops import backends
+from uffc_fast.ops.backends import availability
+from uffc_fast.ops.backends import kernels as kernel_primitives
+from uffc_fast.ops.backends.protocol import Geometry
+from uffc_fast.ops.backends.torch import TORCH
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that a block may have
 FAULTY, INCOMPLETE = 1, 3
@@ -82,7 +84,7 @@ def _listing(cubin: bytes) -> list[tuple[str, int, int, int]]:
 def _shapes_only(primitive: Callable[..., Any]) -> Callable[..., Any]:
     """What the kernels leave to the library has nothing to compile, and is slow on a CPU."""
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> object:
         result = primitive(*tree_map_only(torch.Tensor, lambda t: t.to("meta"), args))
         return tree_map_only(torch.Tensor, lambda t: torch.zeros_like(t, device="cpu"), result)
 
@@ -102,11 +104,11 @@ def compiling(architecture: int) -> Iterator[dict[str, Any]]:
         kernel = run(self, *args, **kwargs | {"warmup": True})
         compiled[kernel.hash] = kernel
 
-    backends._load.cache_clear()  # its primitives are made for one architecture
+    availability.load.cache_clear()  # its primitives are made for one architecture
     with (
         mock.patch.object(triton.JITFunction, "run", only_compile),
-        mock.patch.object(backends, "obstacle", return_value=None),
-        mock.patch.object(backends, "capability", return_value=architecture),
+        mock.patch.object(availability, "why_unavailable", return_value=None),
+        mock.patch.object(availability, "capability", return_value=architecture),
         mock.patch.object(TORCH, "convolve", _shapes_only(TORCH.convolve)),
         mock.patch.object(TORCH, "convolve_backward", _shapes_only(TORCH.convolve_backward)),
         uf.use_backend("triton"),
@@ -127,15 +129,15 @@ def _everything(dtype: torch.dtype, batch: int, *size: int) -> None:
     ):
         _both_ways(unit, dtype, batch, *size)
     x = torch.zeros(batch, *size, 8, dtype=dtype)
-    kernels = backends.primitives("triton", x)
+    kernels = backends.primitives(x, "triton")
     kernels.gate(x, kernels.relu_signs(x, x)[1])
 
 
 def _dilated_convolution(dtype: torch.dtype) -> None:
-    x, window = torch.zeros(1, 32, 17, 384, dtype=dtype), Window(dilation=2, rolled=True)
-    kernels, weight = backends.primitives("triton", x), torch.zeros(384, 385, 3, 3)
-    kernels.convolve(x, weight, torch.zeros(32, 17), window, False)
-    kernels.convolve_backward(x, x, weight, torch.zeros(32, 17), window, True, True)
+    x, geometry = torch.zeros(1, 32, 17, 384, dtype=dtype), Geometry(dilation=2, rolled=True)
+    kernels, weight = backends.primitives(x, "triton"), torch.zeros(384, 385, 3, 3)
+    kernels.convolve(x, weight, torch.zeros(32, 17), geometry, False)
+    kernels.convolve_backward(x, x, weight, torch.zeros(32, 17), geometry, True, True)
 
 
 def triton_usage(architecture: int, all_types: bool) -> Iterator[Usage]:

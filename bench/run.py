@@ -23,8 +23,8 @@ from bench.case import DEVICE, GPU, HALF, STOCK, Case, Path
 from bench.suites import Entry
 from uffc_fast.errors import NoRoomError
 from uffc_fast.hardware import is_out_of_memory
-from uffc_fast.ops.diagnosis import machine
-from uffc_fast.training import allocator
+from uffc_fast.ops.backends.diagnosis import machine
+from uffc_fast.training.memory import allocator
 
 Record = dict[str, Any]
 Result = TypeVar("Result")

@@ -21,7 +21,7 @@ from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.mae import Mae, MaeConfig
 from uffc_fast.models.resnet import FrozenResNet
-from uffc_fast.training import planning, resolve
+from uffc_fast.training import memory, resolve
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.inpainting import Inpainting, Networks
 from uffc_fast.training.stepper import Stepper
@@ -65,7 +65,7 @@ def _networks(config: TrainConfig, resnet: nn.Module, small: bool) -> Networks:
         generator.frozen.mae = mae if config.model.has_priors else None
         networks = Networks(generator, Discriminator(config.discriminator_width), mae=mae)
     else:
-        networks = planning.stand_ins(config)
+        networks = memory.stand_in_networks(config)
     tamed(networks.generator)
     return networks._replace(resnet=FrozenResNet(resnet.state_dict()))
 

@@ -16,7 +16,7 @@ from uffc_fast.data.batches import Batch
 from uffc_fast.inference.packing import packed
 from uffc_fast.losses import adversarial
 from uffc_fast.models.generator import Generator
-from uffc_fast.ops.layers import Shift
+from uffc_fast.ops.batchnorm import FoldedNorm
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.inpainting import Inpainting, Networks, Phase, Terms
 
@@ -58,7 +58,7 @@ def compile_generator(model: Generator, compiler: Compiler) -> Generator:
     for part in (*model.blocks, model.decoder):
         _compile_method(part, "forward", compiler)
     if model.priors is not None:
-        _compile_method(model.frozen, "look", compiler)
+        _compile_method(model.frozen, "extract_priors", compiler)
         _compile_method(model.priors, "attend", compiler)
     # Equalization and compositing, round a `forward` that is not traced a second time.
     model.forward = torch.compiler.disable(model.forward)  # type: ignore[method-assign]
@@ -140,7 +140,7 @@ class StockStep(Inpainting):
 class _Bias(nn.BatchNorm2d):
     """What is left of a folded BatchNorm, in a form that `reference` runs with stock operations."""
 
-    def __init__(self, shift: Shift) -> None:
+    def __init__(self, shift: FoldedNorm) -> None:
         super().__init__(len(shift.bias), affine=False, track_running_stats=False)
         self.shift = nn.Buffer(shift.bias)
 
@@ -156,7 +156,7 @@ def stock_generator(model: Generator, precision: str, compiler: Compiler) -> Gen
     twin = packed(model, getattr(torch, precision))
     for module in list(twin.modules()):
         for name, child in list(module.named_children()):
-            if isinstance(child, Shift):
+            if isinstance(child, FoldedNorm):
                 setattr(module, name, _Bias(child))
     head = twin.decoder.head  # no BatchNorm follows it, so packing left it alone
     head.weight = nn.Parameter(head.weight.to(getattr(torch, precision)), requires_grad=False)

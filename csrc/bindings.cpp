@@ -50,7 +50,7 @@ int architecture_on(int device) {
   return architecture();
 }
 
-std::string obstacle(int device) {
+std::string why_unavailable(int device) {
   try {
     architecture_on(device);
     return "";
@@ -74,7 +74,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("gather_product", uffc::run<uffc::gather_product>);
   module.def("weight_product", uffc::run<uffc::weight_product>);
   module.def("architecture", uffc::architecture_on);
-  module.def("obstacle", uffc::obstacle);
+  module.def("why_unavailable", uffc::why_unavailable);
 #ifdef UFFC_HOST
   module.attr("device_type") = "cpu";
 #else

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 import triton
@@ -12,31 +12,49 @@ from torch import Tensor
 from uffc_fast.kernels.launch import device_function, kernel, relu, tile
 
 _TILE = 2048
-_MOST_RUNS = 256
+_MOST_RUNS = 256  # programs that share a reduction's rows
+_MERGED_CHANNELS = 8  # in one program of `_moments`
+
+
+class Norm(Protocol):
+    """A BatchNorm whose statistics are known. Its tensors are float32."""
+
+    @property
+    def weight(self) -> Tensor: ...
+    @property
+    def bias(self) -> Tensor: ...
+    @property
+    def mean(self) -> Tensor: ...
+    @property
+    def var(self) -> Tensor: ...
+    @property
+    def eps(self) -> float: ...
 
 
 @device_function
-def _rows(block: tl.tensor, rows: int, c: tl.tensor, C: tl.constexpr, BM: tl.constexpr) -> Any:
+def _rows(block: tl.tensor, rows: int, c: tl.tensor, C: tl.constexpr, BM: tl.constexpr) -> tuple:
     m = block.to(tl.int64) * BM + tl.arange(0, BM)[:, None]
     return m * C + c, m < rows, (m < rows) & (c < C)
 
 
 @device_function
-def _channels(BC: tl.constexpr) -> Any:
+def _channels(BC: tl.constexpr) -> tl.tensor:
     return tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
 
 
 @device_function
-def _affine(norm: tl.tensor, eps: float, c: tl.tensor, C: tl.constexpr) -> Any:
-    """Weight, bias, mean and inverse deviation."""
-    weight = tl.load(norm[0] + c, c < C, other=0.0)
-    bias = tl.load(norm[1] + c, c < C, other=0.0)
-    mean = tl.load(norm[2] + c, c < C, other=0.0)
-    return weight, bias, mean, 1 / tl.sqrt(tl.load(norm[3] + c, c < C, other=1.0) + eps)
+def _affine(norm: tl.tensor, eps: float, c: tl.tensor, C: tl.constexpr) -> tuple:
+    """The weight, bias, mean and inverse deviation of the channels `c`."""
+    weights, biases, means, variances = norm
+    weight = tl.load(weights + c, c < C, other=0.0)
+    bias = tl.load(biases + c, c < C, other=0.0)
+    mean = tl.load(means + c, c < C, other=0.0)
+    var = tl.load(variances + c, c < C, other=1.0)
+    return weight, bias, mean, 1 / tl.sqrt(var + eps)
 
 
 @device_function
-def _merge(count: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> Any:
+def _merge(count: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tuple:
     """Chan's rule down the rows: no large sums are subtracted."""
     total = tl.sum(count, 0, keep_dims=True)
     merged = tl.sum(count * mean, 0, keep_dims=True) / tl.maximum(total, 1.0)
@@ -107,7 +125,8 @@ def _forward(
     c = _channels(BC)
     weight, bias, mean, invstd = _affine(norm, eps, c, C)
     at, _, inside = _rows(tl.program_id(0), rows, c, C, BM)
-    v = relu((tl.load(x + at, inside, other=0.0).to(tl.float32) - mean) * invstd * weight + bias)
+    v = tl.load(x + at, inside, other=0.0).to(tl.float32)
+    v = relu((v - mean) * invstd * weight + bias)
     if residual is not None:
         v += tl.load(residual + at, inside, other=0.0).to(tl.float32)
     tl.store(out + at, v.to(out.dtype.element_ty), inside)
@@ -116,12 +135,12 @@ def _forward(
 @device_function
 def _gated(
     grad: tl.tensor, x: tl.tensor, at: tl.tensor, inside: tl.tensor, affine: tl.tensor
-) -> Any:
+) -> tuple:
     """The gradient behind the ReLU, and the normalised input."""
     weight, bias, mean, invstd = affine
-    unit = (tl.load(x + at, inside, other=0.0).to(tl.float32) - mean) * invstd
+    normalised = (tl.load(x + at, inside, other=0.0).to(tl.float32) - mean) * invstd
     g = tl.load(grad + at, inside, other=0.0).to(tl.float32)
-    return tl.where(unit * weight + bias <= 0, 0.0, g), unit
+    return tl.where(normalised * weight + bias <= 0, 0.0, g), normalised
 
 
 @kernel
@@ -141,8 +160,8 @@ def _partial_sums(
     for_weight, for_bias = tl.zeros((BM, BC), tl.float32), tl.zeros((BM, BC), tl.float32)
     for block in range(tl.program_id(0), tl.cdiv(rows, BM), tl.num_programs(0)):
         at, _, inside = _rows(tl.full((), block, tl.int32), rows, c, C, BM)
-        g, unit = _gated(grad, x, at, inside, affine)
-        for_weight += g * unit
+        g, normalised = _gated(grad, x, at, inside, affine)
+        for_weight += g * normalised
         for_bias += g
     partials += tl.program_id(0) * 2 * C + c
     tl.store(partials, tl.sum(for_weight, 0, keep_dims=True), c < C)
@@ -158,53 +177,91 @@ def _backward(
     norm: tl.tensor,
     eps: float,
     rows: int,
+    BATCH_STATISTICS: tl.constexpr,
     C: tl.constexpr,
     BM: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
     c = _channels(BC)
     affine = _affine(norm, eps, c, C)
-    at, _, inside = _rows(tl.program_id(0), rows, c, C, BM)
-    g, unit = _gated(grad, x, at, inside, affine)
-    if sums is not None:
-        g -= (
-            unit * (tl.load(sums + c, c < C, 0.0) / rows) + tl.load(sums + C + c, c < C, 0.0) / rows
-        )
-    tl.store(out + at, (g * (affine[0] * affine[3])).to(out.dtype.element_ty), inside)
+    at, _valid, inside = _rows(tl.program_id(0), rows, c, C, BM)
+    g, normalised = _gated(grad, x, at, inside, affine)
+    if BATCH_STATISTICS:
+        through_var = tl.load(sums + c, c < C, other=0.0) / rows
+        through_mean = tl.load(sums + C + c, c < C, other=0.0) / rows
+        g -= normalised * through_var + through_mean
+    weight, _bias, _mean, invstd = affine
+    tl.store(out + at, (g * (weight * invstd)).to(out.dtype.element_ty), inside)
 
 
-def _tiling(x: Tensor) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
-    channels = x.shape[-1]
-    rows, across = x.numel() // channels, tile(channels, 64)
-    down = _TILE // across
-    return (triton.cdiv(rows, down), triton.cdiv(channels, across)), (rows, channels, down, across)
+class _Tiling(NamedTuple):
+    """How an image is cut. The fields are the kernels' keywords."""
+
+    rows: int
+    C: int
+    BM: int
+    BC: int
+    num_warps: int = 8
+
+    @classmethod
+    def of(cls, x: Tensor) -> _Tiling:
+        channels = x.shape[-1]
+        across = tile(channels, 64)
+        return cls(rows=x.numel() // channels, C=channels, BM=_TILE // across, BC=across)
+
+    def grid(self) -> tuple[int, int]:
+        return triton.cdiv(self.rows, self.BM), triton.cdiv(self.C, self.BC)
+
+    def reduction_grid(self) -> tuple[int, int]:
+        down, across = self.grid()
+        return min(down, _MOST_RUNS), across
+
+
+def _arguments(norm: Norm) -> dict[str, object]:
+    return {"norm": (norm.weight, norm.bias, norm.mean, norm.var), "eps": norm.eps}
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    (blocks, across), tiling = _tiling(x)
-    runs, channels = min(blocks, _MOST_RUNS), x.shape[-1]
-    partials = x.new_empty(runs, 3, channels, dtype=torch.float32)
-    _partial_moments[runs, across](x, partials, *tiling, num_warps=8)
-    mean, var = partials.new_empty(channels), partials.new_empty(channels)
-    _moments[1, triton.cdiv(channels, 8)](partials, mean, var, runs, channels, _MOST_RUNS, 8)
+    """The mean and the population variance of each channel of an image, in float32."""
+    tiling = _Tiling.of(x)
+    runs, across = tiling.reduction_grid()
+    partials = x.new_empty(runs, 3, tiling.C, dtype=torch.float32)
+    _partial_moments[runs, across](x=x, partials=partials, **tiling._asdict())
+    mean, var = partials.new_empty(tiling.C), partials.new_empty(tiling.C)
+    _moments[1, triton.cdiv(tiling.C, _MERGED_CHANNELS)](
+        partials=partials,
+        mean=mean,
+        var=var,
+        runs=runs,
+        C=tiling.C,
+        RUNS=_MOST_RUNS,
+        BC=_MERGED_CHANNELS,
+    )
     return mean, var
 
 
-def forward(x: Tensor, norm: tuple[Tensor, ...], eps: float, residual: Tensor | None) -> Tensor:
-    """`norm` is weight, bias, mean and variance, in float32."""
-    grid, tiling = _tiling(x)
+def forward(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
+    """residual + ReLU(norm(x))."""
+    tiling = _Tiling.of(x)
     out = torch.empty_like(x)
-    _forward[grid](x, residual, out, norm, eps, *tiling, num_warps=8)
+    _forward[tiling.grid()](x=x, residual=residual, out=out, **_arguments(norm), **tiling._asdict())
     return out
 
 
 def backward(
-    grad: Tensor, x: Tensor, norm: tuple[Tensor, ...], eps: float, batch: bool
+    grad: Tensor, x: Tensor, norm: Norm, batch_statistics: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grid, tiling = _tiling(x)
-    runs = min(grid[0], _MOST_RUNS)
-    partials = x.new_empty(runs, 2, x.shape[-1], dtype=torch.float32)
-    _partial_sums[runs, grid[1]](grad, x, partials, norm, eps, *tiling, num_warps=8)
-    sums, out = partials.sum(0), torch.empty_like(x)
-    _backward[grid](grad, x, sums if batch else None, out, norm, eps, *tiling, num_warps=8)
-    return out, sums[0], sums[1]
+    """The gradients of `x`, the weight and the bias.
+
+    `batch_statistics` says that the mean and the variance came from `x`.
+    """
+    tiling = _Tiling.of(x)
+    shared = {"grad": grad, "x": x, **_arguments(norm), **tiling._asdict()}
+    runs, across = tiling.reduction_grid()
+    partials = x.new_empty(runs, 2, tiling.C, dtype=torch.float32)
+    _partial_sums[runs, across](partials=partials, **shared)
+    sums = partials.sum(0)
+    grad_x = torch.empty_like(x)
+    _backward[tiling.grid()](sums=sums, out=grad_x, BATCH_STATISTICS=batch_statistics, **shared)
+    grad_weight, grad_bias = sums
+    return grad_x, grad_weight, grad_bias

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -15,8 +13,10 @@ _BYTES = 256
 
 
 @device_function
-def _bytes(count: int, B: tl.constexpr) -> Any:
-    byte, bit = tl.program_id(0).to(tl.int64) * B + tl.arange(0, B), tl.arange(0, 8)[None, :]
+def _bytes(count: int, B: tl.constexpr) -> tuple:
+    """This program's bytes, their bits, the elements that those stand for, and the bytes' mask."""
+    byte = tl.program_id(0).to(tl.int64) * B + tl.arange(0, B)
+    bit = tl.arange(0, 8)[None, :]
     return byte, bit, byte[:, None] * 8 + bit, byte < count
 
 
@@ -41,12 +41,18 @@ def _gate(grad: tl.tensor, signs: tl.tensor, out: tl.tensor, count: int, B: tl.c
 
 
 def relu_signs(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-    out, signs = torch.empty_like(x), x.new_empty(x.numel() // 8, dtype=torch.uint8)
-    _relu_signs[(triton.cdiv(len(signs), _BYTES),)](x, residual, out, signs, len(signs), _BYTES)
+    """ReLU(x + residual), and its signs as bytes of eight."""
+    count = x.numel() // 8
+    out = torch.empty_like(x)
+    signs = x.new_empty(count, dtype=torch.uint8)
+    grid = (triton.cdiv(count, _BYTES),)
+    _relu_signs[grid](x=x, residual=residual, out=out, signs=signs, count=count, B=_BYTES)
     return out, signs
 
 
 def gate(grad: Tensor, signs: Tensor) -> Tensor:
+    """`grad` where its bit of `signs` is set, and 0 elsewhere."""
     out = torch.empty_like(grad)
-    _gate[(triton.cdiv(len(signs), _BYTES),)](grad, signs, out, len(signs), _BYTES)
+    grid = (triton.cdiv(len(signs), _BYTES),)
+    _gate[grid](grad=grad, signs=signs, out=out, count=len(signs), B=_BYTES)
     return out

@@ -1,12 +1,15 @@
-"""`products`' two functions, served by the CUDA extension in csrc/."""
+"""The convolutions' products, served by the CUDA extension in csrc/."""
 
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uffc_fast.kernels.products import Shape, splits
+from uffc_fast.kernels.problem import Problem
+
+_TILE = 128  # the side of the large tile
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -21,68 +24,80 @@ def _address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
+def _tiles(rows: int, columns: int) -> int:
+    return -(-rows // _TILE) * -(-columns // _TILE)
+
+
 class ExtensionProducts:
+    """`Products` in CUDA, from the built `module`."""
+
     def __init__(self, module: ModuleType) -> None:
         self._module = module
 
-    def _launch(self, entry: str, x: Tensor, shape: Shape, **fields: int) -> None:
-        kind = "tf32" if shape.tf32 and x.dtype == torch.float32 else str(x.dtype)[6:]
-        problem = self._module.Problem()
-        fields |= {
-            name: getattr(shape, name) for name in ("batch", "height", "width", "roll", "pad")
-        }
-        for name, number in (fields | {"x": x.data_ptr(), "k": x.shape[-1]}).items():
-            setattr(problem, name, number)
+    def _launch(
+        self, entry: Callable[..., None], x: Tensor, problem: Problem, **fields: int
+    ) -> None:
+        """`fields` are those of csrc/problem.h that `x` and `problem` do not give."""
+        arguments = self._module.Problem()
+        arguments.x = x.data_ptr()
+        arguments.k = x.shape[-1]
+        for name in ("batch", "height", "width", "roll", "pad"):
+            setattr(arguments, name, getattr(problem, name))
+        for name, number in fields.items():
+            setattr(arguments, name, number)
+        arithmetic = "tf32" if problem.tf32 else str(x.dtype).removeprefix("torch.")
         stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0
-        getattr(self._module, entry)(problem, kind, x.device.index or 0, stream)
+        entry(arguments, arithmetic, x.device.index or 0, stream)
 
     def gather_product(
         self,
         x: Tensor,
         packed: Tensor,
-        shape: Shape,
+        problem: Problem,
+        *,
         position: Tensor | None = None,
         weight: Tensor | None = None,
-        gate: Tensor | None = None,
         relu: bool = False,
+        gate: Tensor | None = None,
         adjoint: bool = False,
     ) -> Tensor:
-        n, _, k = packed.shape
-        out = x.new_empty(*shape[:3], n)
+        outputs, _, inputs = packed.shape
+        out = x.new_empty(problem.batch, problem.height, problem.width, outputs)
+        # Named, so that the copies live until the launch.
         x, packed = _aligned(x), _aligned(packed)
-        position, weight = (t if t is None else t.float() for t in (position, weight))
-        large = shape.takes_large_tiles(-(-shape.positions // 128) * -(-n // 128))
+        if position is not None and weight is not None:
+            position, weight = position.float(), weight.float()
         self._launch(
-            "gather_product",
+            self._module.gather_product,
             x,
-            shape,
+            problem,
             other=packed.data_ptr(),
             out=out.data_ptr(),
             position=_address(position),
             weight=_address(weight),
             gate=_address(gate),
-            n=n,
-            true_k=k,
+            n=outputs,
+            true_k=inputs,
             relu=relu,
             adjoint=adjoint,
-            large_tiles=large,
+            large_tiles=problem.takes_large_tiles(_tiles(problem.positions, outputs)),
         )
         return out
 
-    def weight_product(self, grad: Tensor, x: Tensor, shape: Shape) -> Tensor:
-        n, k = grad.shape[-1], x.shape[-1]
-        count = splits(shape, shape.taps * -(-n // 128) * -(-k // 128))
-        partials = x.new_empty(count, n, shape.taps, k, dtype=torch.float32)
+    def weight_product(self, grad: Tensor, x: Tensor, problem: Problem) -> Tensor:
+        outputs, inputs = grad.shape[-1], x.shape[-1]
+        splits = problem.splits(problem.taps * _tiles(outputs, inputs))
+        partials = x.new_empty(splits, outputs, problem.taps, inputs, dtype=torch.float32)
         grad = _aligned(grad)
         self._launch(
-            "weight_product",
+            self._module.weight_product,
             _aligned(x),
-            shape,
+            problem,
             other=grad.data_ptr(),
             out=partials.data_ptr(),
-            n=n,
+            n=outputs,
             grad_pitch=grad.shape[-1],
-            true_k=k,
-            splits=count,
+            true_k=inputs,
+            splits=splits,
         )
         return partials

@@ -1,307 +1,204 @@
-"""The passes on either side of cuFFT.
+"""The Fourier primitives: a pass of ours, cuFFT, and another pass of ours.
 
-Two real channels a and b go through one complex FFT as a + ib. That is the same arithmetic as two
-real FFTs, and it avoids both faults of the real inverse: PyTorch clones its input, and cuFFT leaves
-its result undefined unless that input is Hermitian. *Planes* are float32 [B, ceil(C / 2), H, W, 2].
-
-Each pass changes the layout and does the elementwise work that falls there:
-
-    to_planes    image -> planes        range statistics, or the clip's gate and the logit's sum
-    untangle     planes -> spectrum     scaling, column weights, removal of the mean
-    tangle       spectrum -> planes     scaling, column weights, Hermitian projection
-    from_planes  planes -> image        skip and AdaClip, or the input gradient
+Two real channels go through one complex FFT. That is the same arithmetic as two real FFTs, and it
+avoids both faults of the real inverse: PyTorch clones its input, and cuFFT leaves its result
+undefined unless that input is Hermitian. `planes` has the passes on the image's side, and `spectra`
+those on the spectrum's. `Primitives` says what each function takes and returns.
 """
 
-from __future__ import annotations
-
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from uffc_fast.kernels.launch import device_function, kernel, tile
+from uffc_fast.kernels import planes, spectra
+from uffc_fast.kernels.launch import Kernel, tile
 
-_PIXELS = 64
-_CHANNELS = 64
-
-
-@device_function
-def _image_tile(pixels: int, C: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr) -> Any:
-    """This program's image, and offsets and masks in the image [BP, BC] and in its planes."""
-    blocks = tl.cdiv(pixels, BP)
-    image = (tl.program_id(0) // blocks).to(tl.int64)
-    p = tl.program_id(0) % blocks * BP + tl.arange(0, BP)
-    c = tl.program_id(1) * BC + tl.arange(0, BC)
-    pair = tl.program_id(1) * (BC // 2) + tl.arange(0, BC // 2)
-    at = (image * pixels + p)[:, None] * C + c[None, :]
-    inside = (p < pixels)[:, None] & (c < C)[None, :]
-    plane_at, in_plane = _plane_tile(image, pair, p, p < pixels, pixels, C)
-    return image, at, inside, plane_at, in_plane
+_POSITIONS = 64  # in a tile
+_IMAGE_CHANNELS, _SPECTRUM_CHANNELS = 64, 32  # the most in a tile; a spectrum's have two parts
 
 
-@device_function
-def _plane_tile(
-    image: tl.tensor, pair: tl.tensor, p: tl.tensor, valid: tl.tensor, pixels: int, C: tl.constexpr
-) -> Any:
-    """Offsets and mask [pairs, positions, 2]."""
-    start = (image * ((C + 1) // 2) + pair)[:, None] * pixels + p[None, :]
-    inside = (pair < (C + 1) // 2)[:, None] & valid[None, :]
-    return start[:, :, None] * 2 + tl.arange(0, 2)[None, None, :], inside[:, :, None]
+class _Size(NamedTuple):
+    """An image's shape, and the launches that cover it and its spectrum."""
+
+    batch: int
+    height: int
+    width: int
+    channels: int
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
+    @property
+    def bins(self) -> int:
+        return self.height * (self.width // 2 + 1)
+
+    def _tiles(self, positions: int, most_channels: int) -> tuple[int, int]:
+        across = tile(self.channels, most_channels)
+        return triton.cdiv(positions, _POSITIONS), triton.cdiv(self.channels, across)
+
+    def _launch(self, kernel: Kernel, positions: int, most: int, **arguments: object) -> None:
+        down, across = self._tiles(positions, most)
+        kernel[self.batch * down, across](
+            **arguments, C=self.channels, BP=_POSITIONS, BC=tile(self.channels, most), num_warps=8
+        )
+
+    def over_image(self, kernel: Kernel, **arguments: object) -> None:
+        self._launch(kernel, self.pixels, _IMAGE_CHANNELS, pixels=self.pixels, **arguments)
+
+    def over_spectrum(self, kernel: Kernel, scale: float, **arguments: object) -> None:
+        """`scale` multiplies the orthonormal transform."""
+        sizes = {"height": self.height, "width": self.width, "scale": self.normalised(scale)}
+        self._launch(kernel, self.bins, _SPECTRUM_CHANNELS, **sizes, **arguments)
+
+    def normalised(self, scale: float) -> float:
+        return scale / math.sqrt(self.pixels)
+
+    def new_planes(self, like: Tensor) -> Tensor:
+        pairs = (self.channels + 1) // 2
+        return like.new_empty(self.batch, pairs, self.height, self.width, 2, dtype=torch.float32)
+
+    def new_spectrum(self, like: Tensor, dtype: torch.dtype) -> Tensor:
+        columns = self.width // 2 + 1
+        return like.new_empty(self.batch, self.height, columns, 2 * self.channels, dtype=dtype)
+
+    def new_partials(self, like: Tensor) -> Tensor:
+        """Three slots for each program of `over_image`."""
+        count = math.prod(self._tiles(self.pixels, _IMAGE_CHANNELS))
+        return like.new_empty(self.batch, count, 3, dtype=torch.float32)
 
 
-@device_function
-def _sigmoid(logit: tl.tensor, sign: tl.constexpr) -> Any:
-    return tl.sigmoid(sign * tl.load(logit).to(tl.float32))
+def _fft(pairs: Tensor) -> Tensor:
+    return torch.view_as_real(torch.fft.fft2(torch.view_as_complex(pairs)).contiguous())
 
 
-@kernel
-def _to_planes(
-    x: tl.tensor,
-    change: tl.tensor,
-    planes: tl.tensor,
-    partials: tl.tensor,
-    pixels: int,
-    C: tl.constexpr,
-    BP: tl.constexpr,
-    BC: tl.constexpr,
-) -> None:
-    _, at, inside, plane_at, in_plane = _image_tile(pixels, C, BP, BC)
-    v = tl.load(x + at, inside, other=0.0).to(tl.float32)
-    if partials is not None:
-        partials += (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * 3
-        if change is None:
-            tl.store(partials + 1, tl.min(tl.where(inside, v, float("inf"))))
-            tl.store(partials + 2, tl.max(tl.where(inside, v, float("-inf"))))
-        else:
-            moved = tl.load(change + at, inside, other=0.0).to(tl.float32)
-            v = tl.where(moved == moved, v, 0.0)
-            tl.store(partials + 1, tl.sum(tl.where(moved == moved, v * moved, 0.0)))
-        tl.store(partials, tl.sum(v))
-    tl.store(planes + plane_at, tl.permute(tl.reshape(v, (BP, BC // 2, 2)), (1, 0, 2)), in_plane)
-
-
-@device_function
-def _reduce(partials: tl.tensor, count: int, RANGE: tl.constexpr) -> Any:
-    """One image's partial results: the sum, then the minimum and maximum or a second sum."""
-    total = tl.zeros((256,), tl.float32)
-    second = tl.full((256,), float("inf") if RANGE else 0.0, tl.float32)
-    third = tl.full((256,), float("-inf"), tl.float32)
-    for start in range(0, count, 256):
-        i = start + tl.arange(0, 256)
-        total += tl.load(partials + 3 * i, i < count, other=0.0)
-        if RANGE:
-            second = tl.minimum(second, tl.load(partials + 3 * i + 1, i < count, float("inf")))
-            third = tl.maximum(third, tl.load(partials + 3 * i + 2, i < count, float("-inf")))
-        else:
-            second += tl.load(partials + 3 * i + 1, i < count, other=0.0)
-    return tl.sum(total), tl.min(second) if RANGE else tl.sum(second), tl.max(third)
-
-
-@device_function
-def _spectrum_tile(
-    height: int, width: int, C: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr
-) -> Any:
-    """This program's bins [BP, 2 BC], and where each bin and its mirror image are in the planes."""
-    columns = width // 2 + 1
-    bins = height * columns
-    blocks = tl.cdiv(bins, BP)
-    image = (tl.program_id(0) // blocks).to(tl.int64)
-    p = tl.program_id(0) % blocks * BP + tl.arange(0, BP)
-    row, column = p // columns, p % columns
-    mirror_row = tl.where(row == 0, 0, height - row)
-    mirror = mirror_row * width + tl.where(column == 0, 0, width - column)
-    outer = (column == 0) | (2 * column == width)
-    pair = tl.program_id(1) * (BC // 2) + tl.arange(0, BC // 2)
-    here, in_plane = _plane_tile(image, pair, row * width + column, p < bins, height * width, C)
-    there, _ = _plane_tile(image, pair, mirror, p < bins, height * width, C)
-    n = tl.program_id(1) * (2 * BC) + tl.arange(0, 2 * BC)
-    at = (image * bins + p)[:, None] * (2 * C) + n[None, :]
-    inside = (p < bins)[:, None] & (n < 2 * C)[None, :]
-    to_mirror = (mirror_row - row) * columns  # in the spectrum, for an outer column
-    return image, p, outer, at, inside, to_mirror, here, there, in_plane
-
-
-@kernel
-def _untangle(
-    planes: tl.tensor,
-    spectrum: tl.tensor,
-    partials: tl.tensor,
-    stats: tl.tensor,
-    logit: tl.tensor,
-    height: int,
-    width: int,
-    count: int,
-    scale: float,
-    inner: float,
-    CENTRE: tl.constexpr,
-    C: tl.constexpr,
-    BP: tl.constexpr,
-    BC: tl.constexpr,
-) -> None:
-    image, p, outer, at, inside, _, here, there, in_plane = _spectrum_tile(height, width, C, BP, BC)
-    dc = 0.0
-    if partials is not None:  # noqa: SIM102 (settled at compile time, unlike the next)
-        if tl.program_id(0) % tl.cdiv(height * (width // 2 + 1), BP) == 0:
-            total, second, third = _reduce(partials + image * count * 3, count, logit is None)
-            first = tl.program_id(1) == 0
-            if logit is None:
-                tl.store(stats + image * 3, total / C / (height * width), first)
-                tl.store(stats + image * 3 + 1, second, first)
-                tl.store(stats + image * 3 + 2, third, first)
-            else:
-                if CENTRE:
-                    dc = total / C
-                tl.store(stats + image * 2, dc / (height * width), first)
-                tl.store(stats + image * 2 + 1, -second * _sigmoid(logit, 1), first)
-    re, im = tl.split(tl.load(planes + here, in_plane, other=0.0))
-    mirror_re, mirror_im = tl.split(tl.load(planes + there, in_plane, other=0.0))
-    shift = tl.where(p == 0, 2 * dc, 0.0)[None, :]
-    # a = (z[k] + conj z[-k]) / 2 and b = (z[k] - conj z[-k]) / 2i, as [pair, bin, a or b, part].
-    real = tl.join(re + mirror_re - shift, im + mirror_im - shift)
-    parts = tl.join(real, tl.join(im - mirror_im, mirror_re - re))
-    factor = 0.5 * scale * tl.where(outer, 1.0, inner)
-    if logit is not None:
-        factor *= _sigmoid(logit, -1)
-    v = tl.reshape(tl.permute(parts, (1, 0, 2, 3)), (BP, 2 * BC)) * factor[:, None]
-    tl.store(spectrum + at, v.to(spectrum.dtype.element_ty), inside)
-
-
-@kernel
-def _tangle(
-    spectrum: tl.tensor,
-    planes: tl.tensor,
-    height: int,
-    width: int,
-    scale: float,
-    inner: float,
-    C: tl.constexpr,
-    BP: tl.constexpr,
-    BC: tl.constexpr,
-) -> None:
-    _, _, outer, at, inside, to_mirror, here, there, in_plane = _spectrum_tile(
-        height, width, C, BP, BC
-    )
-    v = tl.load(spectrum + at, inside, other=0.0).to(tl.float32)
-    mirror_at = at + to_mirror.to(tl.int64)[:, None] * (2 * C)
-    mirror = tl.load(spectrum + mirror_at, inside & outer[:, None], other=0.0).to(tl.float32)
-    conjugate = tl.where(tl.arange(0, 2 * BC)[None, :] % 2 == 0, mirror, -mirror)
-    v = (v + conjugate) * (scale * tl.where(outer, 0.5, inner))[:, None]
-    real, imaginary = tl.split(tl.permute(tl.reshape(v, (BP, BC // 2, 2, 2)), (1, 0, 2, 3)))
-    a_re, b_re = tl.split(real)
-    a_im, b_im = tl.split(imaginary)
-    tl.store(planes + here, tl.join(a_re - b_im, a_im + b_re), in_plane)
-    # An outer column holds its own mirror image.
-    tl.store(planes + there, tl.join(a_re + b_im, b_re - a_im), in_plane & ~outer[None, :, None])
-
-
-@kernel
-def _from_planes(
-    planes: tl.tensor,
-    out: tl.tensor,
-    x: tl.tensor,
-    change: tl.tensor,
-    stats: tl.tensor,
-    logit: tl.tensor,
-    spectrum: tl.tensor,
-    pixels: int,
-    bins: int,
-    scale: float,
-    margin: float,
-    C: tl.constexpr,
-    ALL: tl.constexpr,
-    BP: tl.constexpr,
-    BC: tl.constexpr,
-) -> None:
-    image, at, inside, plane_at, in_plane = _image_tile(pixels, C, BP, BC)
-    v = tl.reshape(tl.permute(tl.load(planes + plane_at, in_plane, other=0.0), (1, 0, 2)), (BP, BC))
-    if x is not None:
-        given = tl.load(x + at, inside, other=0.0).to(tl.float32)
-        if spectrum is None:  # backward, where `x` is the output's gradient
-            moved = tl.load(change + at, inside, other=0.0).to(tl.float32)
-            v += tl.where(moved == moved, given, 0.0) * _sigmoid(logit, 1)
-            v += tl.load(stats + image * 2) * _sigmoid(logit, -1)
-        else:
-            moved = v - given
-            if stats is not None:
-                c = tl.arange(0, ALL)
-                dc = tl.load(spectrum + image * bins * (2 * C) + 2 * c, c < C, other=0.0)
-                moved += tl.load(stats + image * 3) - tl.sum(dc.to(tl.float32)) * (scale / C)
-            moved *= _sigmoid(logit, -1)
-            v = given + moved
-            if stats is not None:
-                low = tl.load(stats + image * 3 + 1) - margin
-                high = tl.load(stats + image * 3 + 2) + margin
-                moved = tl.where((v < low) | (v > high), float("nan"), moved)
-                v = tl.where(v < low, low, tl.where(v > high, high, v))
-            if change is not None:
-                tl.store(change + at, moved.to(change.dtype.element_ty), inside)
-    tl.store(out + at, v.to(out.dtype.element_ty), inside)
-
-
-def _tiling(
-    batch: int, positions: int, channels: int, most: int
-) -> tuple[tuple[int, int], dict[str, int]]:
-    across = tile(channels, most)
-    grid = (batch * triton.cdiv(positions, _PIXELS), triton.cdiv(channels, across))
-    return grid, {"C": channels, "BP": _PIXELS, "BC": across, "num_warps": 8}
-
-
-def analyse(
-    x: Tensor,
-    dtype: torch.dtype,
-    scale: float,
-    inner: float,
-    stats: Tensor | None = None,
-    change: Tensor | None = None,
-    logit: Tensor | None = None,
-    centre: bool = False,
-) -> Tensor:
-    """The spectrum. It fills `stats` with the range or, given `change`, with the backward sums."""
-    b, h, w, c = x.shape
-    planes = x.new_empty(b, (c + 1) // 2, h, w, 2, dtype=torch.float32)
-    grid, tiles = _tiling(b, h * w, c, _CHANNELS)
-    count = grid[0] // b * grid[1]
-    partials = None if stats is None else stats.new_empty(b, count, 3)
-    _to_planes[grid](x, change, planes, partials, h * w, **tiles)
-    planes = torch.view_as_real(torch.fft.fft2(torch.view_as_complex(planes)).contiguous())
-    spectrum = x.new_empty(b, h, w // 2 + 1, 2 * c, dtype=dtype)
-    grid, tiles = _tiling(b, h * (w // 2 + 1), c, _CHANNELS // 2)
-    scale /= math.sqrt(h * w)
-    _untangle[grid](
-        planes, spectrum, partials, stats, logit, h, w, count, scale, float(inner), centre, **tiles
-    )
-    return spectrum
-
-
-def synthesise(
-    spectrum: Tensor,
-    width: int,
-    dtype: torch.dtype,
-    scale: float,
-    inner: float,
-    x: Tensor | None = None,
-    change: Tensor | None = None,
-    stats: Tensor | None = None,
-    logit: Tensor | None = None,
-    margin: float | None = None,
-) -> Tensor:
-    """The image. Given `x` it finishes the unit: forward with a `margin`, backward without."""
-    b, h, columns, c = *spectrum.shape[:3], spectrum.shape[3] // 2
-    planes = spectrum.new_empty(b, (c + 1) // 2, h, width, 2, dtype=torch.float32)
-    grid, tiles = _tiling(b, h * columns, c, _CHANNELS // 2)
-    scale /= math.sqrt(h * width)
-    _tangle[grid](spectrum, planes, h, width, scale, float(inner), **tiles)
+def _inverse_planes(spectrum: Tensor, size: _Size, scale: float, adjoint: bool) -> Tensor:
+    pairs = size.new_planes(spectrum)
+    paired = 0.5 if adjoint else 1.0
+    size.over_spectrum(spectra.tangle, scale, spectrum=spectrum, planes=pairs, paired=paired)
     # With this `norm` the inverse has no scaling pass.
-    planes = torch.fft.ifft2(torch.view_as_complex(planes), norm="forward").contiguous()
-    out = spectrum.new_empty(b, h, width, c, dtype=dtype)
-    grid, tiles = _tiling(b, h * width, c, _CHANNELS)
-    _from_planes[grid](
-        *(torch.view_as_real(planes), out, x, change, stats, logit),
-        *(None if margin is None else spectrum, h * width, h * columns, scale, margin or 0.0),
-        ALL=triton.next_power_of_2(c),
-        **tiles,
+    pairs = torch.fft.ifft2(torch.view_as_complex(pairs), norm="forward")
+    return torch.view_as_real(pairs.contiguous())
+
+
+def spectrum(x: Tensor, dtype: torch.dtype, scale: float, adjoint: bool = False) -> Tensor:
+    """The real FFT of an image."""
+    size = _Size(*x.shape)
+    pairs = size.new_planes(x)
+    size.over_image(planes.to_planes, x=x, planes=pairs)
+    pairs = _fft(pairs)
+    out = size.new_spectrum(x, dtype)
+    paired = 2.0 if adjoint else 1.0
+    size.over_spectrum(spectra.untangle, scale, planes=pairs, spectrum=out, paired=paired)
+    return out
+
+
+def spectrum_and_range(x: Tensor, dtype: torch.dtype, scale: float) -> tuple[Tensor, Tensor]:
+    """The real FFT of an image, and its mean, minimum and maximum."""
+    size = _Size(*x.shape)
+    pairs, partials = size.new_planes(x), size.new_partials(x)
+    size.over_image(planes.to_planes_with_range, x=x, planes=pairs, partials=partials)
+    pairs = _fft(pairs)
+    out, ranges = size.new_spectrum(x, dtype), partials.new_empty(size.batch, 3)
+    size.over_spectrum(
+        spectra.untangle_with_range,
+        scale,
+        planes=pairs,
+        spectrum=out,
+        partials=partials,
+        count=partials.shape[1],
+        ranges=ranges,
+    )
+    return out, ranges
+
+
+def skip_clip_backward(
+    grad: Tensor, delta: Tensor, logit: Tensor, clip: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradient of the spectrum that `skip_clip` took, and the sums for the other gradients."""
+    size = _Size(*grad.shape)
+    pairs, partials = size.new_planes(grad), size.new_partials(grad)
+    size.over_image(
+        planes.to_planes_unclipped, grad=grad, delta=delta, planes=pairs, partials=partials
+    )
+    pairs = _fft(pairs)
+    out, sums = size.new_spectrum(grad, delta.dtype), partials.new_empty(size.batch, 2)
+    size.over_spectrum(
+        spectra.untangle_gradient,
+        scale=1,
+        planes=pairs,
+        spectrum=out,
+        partials=partials,
+        count=partials.shape[1],
+        sums=sums,
+        logit=logit,
+        CLIP=clip,
+    )
+    return out, sums
+
+
+def image(
+    spectrum: Tensor, width: int, dtype: torch.dtype, scale: float, adjoint: bool = False
+) -> Tensor:
+    """The inverse real FFT."""
+    batch, height, _, parts = spectrum.shape
+    size = _Size(batch, height, width, channels=parts // 2)
+    pairs = _inverse_planes(spectrum, size, scale, adjoint)
+    out = spectrum.new_empty(size, dtype=dtype)
+    size.over_image(planes.from_planes, planes=pairs, out=out)
+    return out
+
+
+def skip_clip(
+    y: Tensor,
+    x: Tensor,
+    ranges: Tensor | None,
+    logit: Tensor,
+    scale: float,
+    keep_delta: bool,
+    margin: float,
+) -> tuple[Tensor, Tensor | None]:
+    """The inverse FFT of `y`, the dynamic skip, and AdaClip to `margin` beyond `ranges`."""
+    size = _Size(*x.shape)
+    pairs = _inverse_planes(y, size, scale, adjoint=False)
+    out = torch.empty_like(x)
+    delta = torch.empty_like(x, dtype=y.dtype) if keep_delta else None
+    size.over_image(
+        planes.from_planes_skip_clip,
+        planes=pairs,
+        out=out,
+        delta=delta,
+        x=x,
+        ranges=ranges,
+        logit=logit,
+        spectrum=y,
+        bins=size.bins,
+        scale=size.normalised(scale),
+        margin=margin,
+        CLIP=ranges is not None,
+        KEEP_DELTA=keep_delta,
+        ALL_CHANNELS=triton.next_power_of_2(size.channels),
+    )
+    return out, delta
+
+
+def unit_input_gradient(
+    grad_spectrum: Tensor, grad: Tensor, delta: Tensor, sums: Tensor, logit: Tensor
+) -> Tensor:
+    """The gradient of the unit's input."""
+    size = _Size(*grad.shape)
+    pairs = _inverse_planes(grad_spectrum, size, scale=1, adjoint=True)
+    out = torch.empty_like(grad)
+    size.over_image(
+        planes.from_planes_input_gradient,
+        planes=pairs,
+        out=out,
+        grad=grad,
+        delta=delta,
+        sums=sums,
+        logit=logit,
     )
     return out

@@ -7,32 +7,32 @@ rows, then PAD sums for the tap that reads backwards, then PAD for the tap that 
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton.language as tl
 
 from uffc_fast.kernels.launch import device_function
 
 
 @device_function
-def rolled(i: tl.tensor, size: int, roll: int) -> Any:
+def rolled(i: tl.tensor, size: int, roll: int) -> tl.tensor:
+    """Where a roll takes row `i`."""
     return tl.where(i + roll >= size, i + roll - size, i + roll)
 
 
 @device_function
-def unrolled(j: tl.tensor, size: int, roll: int) -> Any:
+def unrolled(j: tl.tensor, size: int, roll: int) -> tl.tensor:
+    """The row that a roll takes to `j`."""
     return tl.where(j < roll, j - roll + size, j - roll)
 
 
 @device_function
-def source(i: tl.tensor, side: tl.tensor, size: int, roll: int, PAD: tl.constexpr) -> Any:
+def source(i: tl.tensor, side: tl.tensor, size: int, roll: int, PAD: tl.constexpr) -> tl.tensor:
     """The input that output `i` reads with the tap on `side` (-1, 0 or 1)."""
     j = tl.abs(rolled(i, size, roll) + side * PAD)
     return unrolled(tl.where(j >= size, 2 * size - 2 - j, j), size, roll)
 
 
 @device_function
-def reader(i: tl.tensor, side: tl.tensor, size: int, roll: int, PAD: tl.constexpr) -> Any:
+def reader(i: tl.tensor, side: tl.tensor, size: int, roll: int, PAD: tl.constexpr) -> tl.tensor:
     """The entry of the extended gradient that reaches input `i` through a tap; -1 if none."""
     j = rolled(i, size, roll)
     direct = j - side * PAD
@@ -43,7 +43,7 @@ def reader(i: tl.tensor, side: tl.tensor, size: int, roll: int, PAD: tl.constexp
 
 
 @device_function
-def terms(e: tl.tensor, size: int, roll: int, PAD: tl.constexpr) -> Any:
+def terms(e: tl.tensor, size: int, roll: int, PAD: tl.constexpr) -> tuple:
     """The rows that extended entry `e` adds up; the second is -1 if there is only one."""
     far = e >= size + PAD
     depth = e - size + 1 - tl.where(far, PAD, 0)

@@ -1,17 +1,19 @@
 """What the kernels share. Sizes are never compiled in, so a new image size compiles nothing."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import logging
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 import triton
 import triton.language as tl
 
 from uffc_fast.kernels import interpreter
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 if triton.knobs.runtime.interpret:
     interpreter.mend()
@@ -24,7 +26,7 @@ def _say_compiling() -> None:
     )
 
 
-def _on_compiled(*, src: Any, cache_hit: bool, **details: Any) -> None:
+def _on_compiled(*, src: object, cache_hit: bool, **details: object) -> None:
     """Triton calls this for every kernel in the process, other libraries' too."""
     home = getattr(getattr(src, "fn", None), "__module__", "")
     if home.startswith("uffc_fast.") and not cache_hit:
@@ -37,7 +39,13 @@ _earlier_listener = triton.knobs.compilation.listener
 triton.knobs.compilation.listener = _on_compiled
 
 
-def kernel(function: Callable[..., None]) -> Any:
+class Kernel(Protocol):
+    """A kernel, launched as `kernel[grid](**arguments)`."""
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]: ...
+
+
+def kernel(function: Callable[..., None]) -> Kernel:
     """`triton.jit`, without specialising on any argument that is annotated `int`."""
     parameters = inspect.signature(function).parameters.values()
     sizes = [p.name for p in parameters if p.annotation == "int"]
@@ -45,6 +53,7 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 def device_function(function: Function) -> Function:
+    """`triton.jit` for a function that only kernels call, keeping its signature for mypy."""
     return cast(Function, triton.jit(function))
 
 
@@ -54,5 +63,6 @@ def tile(size: int, largest: int) -> int:
 
 
 @triton.jit
-def relu(x: tl.tensor) -> Any:
-    return tl.where(x < 0, 0.0, x)  # `maximum` would swallow a NaN
+def relu(x: tl.tensor) -> tl.tensor:
+    """It keeps a NaN, which `tl.maximum` would swallow."""
+    return tl.where(x < 0, 0.0, x)

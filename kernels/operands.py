@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,9 +11,19 @@ from torch import Tensor
 
 from uffc_fast.kernels.indexing import reader, source, terms
 from uffc_fast.kernels.launch import device_function, kernel, tile
-from uffc_fast.kernels.products import Shape
+from uffc_fast.kernels.problem import Problem
 
-_POSITIONS = 32
+_PACK_TILE = 64
+_POSITIONS = 32  # in a tile of `_extend`
+# What one program of `_finish` sums: weights, weights of the position map, or entries of the map.
+_WEIGHTS, _MAP_WEIGHTS, _MAP_ENTRIES = 1024, 32, 128
+
+
+class MapSums(NamedTuple):
+    """Partial sums, in float32, of the two gradients that a position map brings."""
+
+    per_tap: Tensor  # [groups of channels, taps, extended positions], for the map
+    per_weight: Tensor  # [groups of positions, N, taps], for its weights
 
 
 @kernel
@@ -35,14 +45,29 @@ def _pack(
     tl.store(packed + at, v.to(packed.dtype.element_ty), inside)
 
 
-def pack(weight: Tensor, channels: int, dtype: torch.dtype, adjoint: bool) -> Tensor:
-    """[N, taps, K or K + 1] -> [N, taps, K] in the compute type; [K, taps, N] for the adjoint."""
-    n, taps, pitch = weight.shape
-    if not adjoint and weight.dtype == dtype and pitch == channels:
+def pack(weight: Tensor, like: Tensor, adjoint: bool) -> Tensor:
+    """The weights as the products read them, for an input with the type and channels of `like`.
+
+    `weight` is [N, taps, K], or K + 1 with a position map. The result is [N, taps, K], or for the
+    `adjoint` [K, taps, N].
+    """
+    outputs, taps, pitch = weight.shape
+    inputs = like.shape[-1]
+    if not adjoint and weight.dtype == like.dtype and pitch == inputs:
         return weight
-    packed = weight.new_empty((channels, taps, n) if adjoint else (n, taps, channels), dtype=dtype)
-    grid = (triton.cdiv(n, 64), triton.cdiv(channels, 64), taps)
-    _pack[grid](weight, packed, n, channels, pitch, taps, adjoint, 64, num_warps=8)
+    packed = like.new_empty((inputs, taps, outputs) if adjoint else (outputs, taps, inputs))
+    grid = (triton.cdiv(outputs, _PACK_TILE), triton.cdiv(inputs, _PACK_TILE), taps)
+    _pack[grid](
+        weight=weight,
+        packed=packed,
+        N=outputs,
+        K=inputs,
+        PITCH=pitch,
+        TAPS=taps,
+        ADJOINT=adjoint,
+        B=_PACK_TILE,
+        num_warps=8,
+    )
     return packed
 
 
@@ -102,35 +127,49 @@ def _extend(
 
 
 def extend(
-    grad: Tensor, weight: Tensor, position: Tensor | None, shape: Shape
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The extended gradient (see `indexing`), and partial sums for the position map and weights."""
-    if not shape.pad and position is None:
-        return grad, None, None
-    n, taps, pitch = weight.shape
-    height, width = shape.height + 2 * shape.pad, shape.width + 2 * shape.pad
-    extended = grad.new_empty(shape.batch, height, width, n) if shape.pad else grad
-    images, across = 1 if position is None else shape.batch, tile(n, 64)
-    grid = (
-        triton.cdiv(height * width, _POSITIONS) * (shape.batch // images),
-        triton.cdiv(n, across),
-    )
-    per_tap = per_weight = None
+    grad: Tensor, weight: Tensor, position: Tensor | None, problem: Problem
+) -> tuple[Tensor, MapSums | None]:
+    """The extended gradient (see `indexing`) and, given a position map, its partial sums."""
+    if not problem.pad and position is None:
+        return grad, None
+    outputs, taps, pitch = weight.shape
+    height, width = problem.height + 2 * problem.pad, problem.width + 2 * problem.pad
+    extended = grad.new_empty(problem.batch, height, width, outputs) if problem.pad else grad
+    images = 1 if position is None else problem.batch  # that one program goes through
+    channels = tile(outputs, 64)
+    position_groups = triton.cdiv(height * width, _POSITIONS) * (problem.batch // images)
+    channel_groups = triton.cdiv(outputs, channels)
+    sums = None
     if position is not None:
-        per_tap = grad.new_empty(grid[1], taps, height * width, dtype=torch.float32)
-        per_weight = grad.new_empty(grid[0], n, taps, dtype=torch.float32)
-    _extend[grid](
-        *(grad, extended, position, weight, per_tap, per_weight, images, *shape[1:4]),
-        *(n, pitch - 1, shape.pad, _POSITIONS, across),
+        sums = MapSums(
+            per_tap=grad.new_empty(channel_groups, taps, height * width, dtype=torch.float32),
+            per_weight=grad.new_empty(position_groups, outputs, taps, dtype=torch.float32),
+        )
+    _extend[position_groups, channel_groups](
+        grad=grad,
+        extended=extended,
+        position=position,
+        weight=weight,
+        per_tap=sums.per_tap if sums else None,
+        per_weight=sums.per_weight if sums else None,
+        images=images,
+        height=problem.height,
+        width=problem.width,
+        roll=problem.roll,
+        N=outputs,
+        K=pitch - 1,
+        PAD=problem.pad,
+        BP=_POSITIONS,
+        BN=channels,
         num_warps=8,
     )
-    return extended, per_tap, per_weight
+    return extended, sums
 
 
 @device_function
 def _column_sums(
     rows: tl.tensor, count: int, i: tl.tensor, LENGTH: tl.constexpr, DEPTH: tl.constexpr
-) -> Any:
+) -> tl.tensor:
     total = tl.zeros((DEPTH, i.shape[0]), tl.float32)
     for start in range(0, count, DEPTH):
         row = (start + tl.arange(0, DEPTH)).to(tl.int64)[:, None]
@@ -157,24 +196,28 @@ def _finish(
     PITCH: tl.constexpr,
     PAD: tl.constexpr,
     GROUPS: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+    MAP_WEIGHTS: tl.constexpr,
+    MAP_ENTRIES: tl.constexpr,
 ) -> None:
     """Three sums in one launch: the weights, the position map's weights, and the map."""
     TAPS: tl.constexpr = 9 if PAD else 1
     kind = grad_weight.dtype.element_ty
-    block = tl.program_id(0) - (ROWS * K + 1023) // 1024
+    MAP_WEIGHT_BLOCKS: tl.constexpr = (ROWS + MAP_WEIGHTS - 1) // MAP_WEIGHTS
+    block = tl.program_id(0) - (ROWS * K + WEIGHTS - 1) // WEIGHTS
     if block < 0:
-        i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+        i = tl.program_id(0) * WEIGHTS + tl.arange(0, WEIGHTS)
         total = _column_sums(partials, splits, i, ROWS * K, 1)
         tl.store(grad_weight + i // K * PITCH + i % K, total.to(kind), i < ROWS * K)
     elif grad_position is not None:
-        if block < (ROWS + 31) // 32:
-            j = block * 32 + tl.arange(0, 32)
+        if block < MAP_WEIGHT_BLOCKS:
+            j = block * MAP_WEIGHTS + tl.arange(0, MAP_WEIGHTS)
             last = _column_sums(per_weight, shares, j, ROWS, 32)
             tl.store(grad_weight + j * PITCH + K, last.to(kind), j < ROWS)
         else:
-            p = (block - (ROWS + 31) // 32) * 128 + tl.arange(0, 128)
+            p = (block - MAP_WEIGHT_BLOCKS) * MAP_ENTRIES + tl.arange(0, MAP_ENTRIES)
             area = (height + 2 * PAD).to(tl.int64) * (width + 2 * PAD)
-            gathered = tl.zeros((128,), tl.float32)
+            gathered = tl.zeros((MAP_ENTRIES,), tl.float32)
             for tap in range(TAPS):
                 r = reader(p // width, tap // 3 - 1, height, roll, PAD)
                 c = reader(p % width, tap % 3 - 1, width, 0, PAD)
@@ -189,21 +232,37 @@ def _finish(
 
 def finish(
     partials: Tensor,
-    per_tap: Tensor | None,
-    per_weight: Tensor | None,
+    sums: MapSums | None,
     weight: Tensor,
     position: Tensor | None,
-    shape: Shape,
+    problem: Problem,
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `weight` and `position`."""
-    count, n, taps, k = partials.shape
+    """The gradients of `weight` and `position`, from their partial sums, added in a fixed order."""
+    splits, outputs, taps, inputs = partials.shape
+    rows = outputs * taps
     grad_weight, grad_position = torch.empty_like(weight), None
-    programs, shares, groups = triton.cdiv(n * taps * k, 1024), 0, 0
-    if position is not None and per_tap is not None and per_weight is not None:
-        grad_position, shares, groups = torch.empty_like(position), len(per_weight), len(per_tap)
-        programs += triton.cdiv(n * taps, 32) + triton.cdiv(position.numel(), 128)
+    programs = triton.cdiv(rows * inputs, _WEIGHTS)
+    if position is not None:
+        grad_position = torch.empty_like(position)
+        programs += triton.cdiv(rows, _MAP_WEIGHTS) + triton.cdiv(position.numel(), _MAP_ENTRIES)
     _finish[(programs,)](
-        *(partials, per_tap, per_weight, grad_weight, grad_position, count, shares, *shape[1:4]),
-        *(n * taps, k, weight.shape[2], shape.pad, groups),
+        partials=partials,
+        per_tap=sums.per_tap if sums else None,
+        per_weight=sums.per_weight if sums else None,
+        grad_weight=grad_weight,
+        grad_position=grad_position,
+        splits=splits,
+        shares=len(sums.per_weight) if sums else 0,
+        height=problem.height,
+        width=problem.width,
+        roll=problem.roll,
+        ROWS=rows,
+        K=inputs,
+        PITCH=weight.shape[2],
+        PAD=problem.pad,
+        GROUPS=len(sums.per_tap) if sums else 0,
+        WEIGHTS=_WEIGHTS,
+        MAP_WEIGHTS=_MAP_WEIGHTS,
+        MAP_ENTRIES=_MAP_ENTRIES,
     )
     return grad_weight, grad_position

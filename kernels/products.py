@@ -1,11 +1,12 @@
 """A convolution's three products as implicit GEMMs on the tensor cores.
 
-csrc/ has a second implementation of `gather_product` and `weight_product`.
+csrc/ has a second implementation. In both, M counts positions, K input channels and N output
+channels, and BM, BK and BN are a tile's share of each.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,44 +15,18 @@ from torch import Tensor
 
 from uffc_fast.kernels.indexing import reader, source
 from uffc_fast.kernels.launch import device_function, kernel, tile
-
-TILINGS = ("large", "small")
-
-
-class Shape(NamedTuple):
-    """A same-size convolution over [batch, height, width, channels]."""
-
-    batch: int
-    height: int
-    width: int
-    roll: int
-    pad: int  # 0 for a 1x1 kernel; for a 3x3 one, its dilation
-    tf32: bool
-    processors: int  # of the card
-    tiling: str | None = None  # one of TILINGS; by default the large one, if that fills the card
-
-    @property
-    def taps(self) -> int:
-        return 9 if self.pad else 1
-
-    @property
-    def positions(self) -> int:
-        return self.batch * self.height * self.width
-
-    def takes_large_tiles(self, count: int) -> bool:
-        """`count` is how many of them there would be."""
-        return count >= self.processors if self.tiling is None else self.tiling == "large"
+from uffc_fast.kernels.problem import Problem
 
 
 @device_function
-def _to_tf32(x: tl.tensor) -> Any:
+def _to_tf32(x: tl.tensor) -> tl.tensor:
     """Round to nearest, as cuDNN does. The tensor cores alone would truncate."""
     bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
     return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
 
 
 @device_function
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> Any:
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
     if a.dtype != tl.float32:
         return tl.dot(a, b, total)
     elif TF32:
@@ -61,7 +36,10 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> An
 
 
 @device_function
-def _three(i: tl.tensor, size: int, roll: int, PAD: tl.constexpr, ADJOINT: tl.constexpr) -> Any:
+def _three_taps(
+    i: tl.tensor, size: int, roll: int, PAD: tl.constexpr, ADJOINT: tl.constexpr
+) -> tuple:
+    """What output `i` reads along one axis: backwards, in the middle and forwards."""
     if ADJOINT:
         return (
             reader(i, -1, size, roll, PAD),
@@ -104,8 +82,8 @@ def _gather_product(
     safe_m, safe_n = tl.minimum(m, positions - 1), tl.minimum(n, N - 1)
     line, column = safe_m // width, safe_m % width
     first_row, row = line // height * (height + MARGIN), line % height
-    above, level, below = _three(row, height, roll, PAD, ADJOINT)
-    left, middle, right = _three(column, width, 0, PAD, ADJOINT)
+    above, level, below = _three_taps(row, height, roll, PAD, ADJOINT)
+    left, middle, right = _three_taps(column, width, 0, PAD, ADJOINT)
 
     total = tl.zeros((BM, BN), tl.float32)
     for step in range(TAPS * STEPS):
@@ -189,75 +167,110 @@ def _weight_product(
     tl.store(partials + at, total, (n < N)[:, None] & (k < K)[None, :])
 
 
-def _tiles(dtype: torch.dtype, tf32: bool) -> list[dict[str, int]]:
-    """Large, then small. All stay within the 99 KB of shared memory that sm_86 gives a block."""
-    small = {"BM": 64, "BN": 64, "BK": 128 // dtype.itemsize, "num_warps": 4, "num_stages": 4}
+class _Tiles(NamedTuple):
+    """The launch's keywords of these names."""
+
+    BM: int
+    BN: int
+    BK: int
+    num_warps: int
+    num_stages: int
+
+    def fitted(self, outputs: int, inputs: int) -> _Tiles:
+        return self._replace(BN=tile(outputs, self.BN), BK=tile(inputs, self.BK))
+
+
+def _large_and_small_tiles(dtype: torch.dtype, tf32: bool) -> tuple[_Tiles, _Tiles]:
+    """All stay within the 99 KB of shared memory that sm_86 gives a block."""
     if dtype == torch.float32:
-        small |= {"BK": 32 if tf32 else 16, "num_stages": 3}
-        return [small | {"BM": 128, "num_warps": 8}, small]
-    return [{"BM": 128, "BN": 128, "BK": 64, "num_warps": 8, "num_stages": 3}, small]
-
-
-_compiled: set[tuple[Any, ...]] = set()
-
-
-def gather_product(
-    x: Tensor,
-    packed: Tensor,
-    shape: Shape,
-    position: Tensor | None = None,
-    weight: Tensor | None = None,
-    gate: Tensor | None = None,
-    relu: bool = False,
-    adjoint: bool = False,
-) -> Tensor:
-    """out[p, n] = sum over taps t and k of x[source(p, t), k] * packed[n, t, k].
-
-    With `adjoint`, `x` is an extended gradient. The position map's weights are the last input
-    channel of `weight`, which is [N, taps, K + 1].
-    """
-    n, _, k = packed.shape
-    out = x.new_empty(*shape[:3], n)
-    tensors = (x, packed, out, position, weight, gate)
-    fixed = (k, n, shape.pad, adjoint, relu, shape.tf32)
-    large, small = (
-        t | {"BN": tile(n, t["BN"]), "BK": tile(k, t["BK"])} for t in _tiles(x.dtype, shape.tf32)
+        small = _Tiles(BM=64, BN=64, BK=32 if tf32 else 16, num_warps=4, num_stages=3)
+        return small._replace(BM=128, num_warps=8), small
+    return (
+        _Tiles(BM=128, BN=128, BK=64, num_warps=8, num_stages=3),
+        _Tiles(BM=64, BN=64, BK=64, num_warps=4, num_stages=4),
     )
 
-    def programs(tiles: dict[str, int]) -> int:
-        return triton.cdiv(shape.positions, tiles["BM"]) * triton.cdiv(n, tiles["BN"])
 
-    def launch(tiles: dict[str, int], count: int) -> None:
-        sizes = (shape.positions, shape.height, shape.width, shape.roll)
-        _gather_product[(count,)](*tensors, *sizes, *fixed, **tiles)
+class TritonProducts:
+    """`Products` in Triton."""
 
-    chosen, other = (large, small) if shape.takes_large_tiles(programs(large)) else (small, large)
-    key = (x.device, *fixed, *(t if t is None else t.dtype for t in tensors))
-    if shape.tiling is None and key not in _compiled:
-        launch(other, 0)  # compile it now, not when another image size comes
-        _compiled.add(key)
-    launch(chosen, programs(chosen))
-    return out
+    def __init__(self) -> None:
+        self._both_tilings_compiled: set[tuple[object, ...]] = set()
 
+    def gather_product(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        problem: Problem,
+        *,
+        position: Tensor | None = None,
+        weight: Tensor | None = None,
+        relu: bool = False,
+        gate: Tensor | None = None,
+        adjoint: bool = False,
+    ) -> Tensor:
+        outputs, _, inputs = packed.shape
+        out = x.new_empty(problem.batch, problem.height, problem.width, outputs)
+        constants = {
+            "K": inputs,
+            "N": outputs,
+            "PAD": problem.pad,
+            "ADJOINT": adjoint,
+            "RELU": relu,
+            "TF32": problem.tf32,
+        }
 
-def splits(shape: Shape, tiles: int) -> int:
-    """Into how many runs the sum over positions is cut, so that it fills the card."""
-    return max(1, min(2 * shape.processors // tiles, shape.positions // 256))
+        def programs(tiles: _Tiles) -> int:
+            return triton.cdiv(problem.positions, tiles.BM) * triton.cdiv(outputs, tiles.BN)
 
+        def launch(tiles: _Tiles, count: int) -> None:
+            _gather_product[(count,)](
+                x=x,
+                packed=packed,
+                out=out,
+                position=position,
+                weight=weight,
+                gate=gate,
+                positions=problem.positions,
+                height=problem.height,
+                width=problem.width,
+                roll=problem.roll,
+                **constants,
+                **tiles._asdict(),
+            )
 
-def weight_product(grad: Tensor, x: Tensor, shape: Shape) -> Tensor:
-    """float32 [splits, N, taps, K]: partial sums, added later in a fixed order."""
-    n, k = grad.shape[-1], x.shape[-1]
-    side, run = (64, 32) if x.dtype == torch.float32 else (128, 64)
-    tiles = {"BM": run, "BN": tile(n, side), "BK": tile(k, side)}
-    programs = shape.taps * triton.cdiv(n, tiles["BN"]) * triton.cdiv(k, tiles["BK"])
-    count = splits(shape, programs)
-    partials = x.new_empty(count, n, shape.taps, k, dtype=torch.float32)
-    _weight_product[programs, count](
-        *(grad, x, partials, shape.positions, shape.height, shape.width, shape.roll),
-        *(triton.cdiv(shape.positions, count * run), k, n, shape.pad, shape.tf32),
-        **tiles,
-        num_warps=8,
-        num_stages=3,
-    )
-    return partials
+        large, small = _large_and_small_tiles(x.dtype, problem.tf32)
+        chosen, other = large.fitted(outputs, inputs), small.fitted(outputs, inputs)
+        if not problem.takes_large_tiles(programs(chosen)):
+            chosen, other = other, chosen
+        types = [t if t is None else t.dtype for t in (x, position, weight, gate)]
+        variant = (x.device, *constants.values(), *types)
+        if problem.tiling is None and variant not in self._both_tilings_compiled:
+            launch(other, 0)  # compile it now, not when another image size comes
+            self._both_tilings_compiled.add(variant)
+        launch(chosen, programs(chosen))
+        return out
+
+    def weight_product(self, grad: Tensor, x: Tensor, problem: Problem) -> Tensor:
+        outputs, inputs = grad.shape[-1], x.shape[-1]
+        side, run = (64, 32) if x.dtype == torch.float32 else (128, 64)
+        tiles = _Tiles(BM=run, BN=side, BK=side, num_warps=8, num_stages=3).fitted(outputs, inputs)
+        programs = problem.taps * triton.cdiv(outputs, tiles.BN) * triton.cdiv(inputs, tiles.BK)
+        splits = problem.splits(programs)
+        partials = x.new_empty(splits, outputs, problem.taps, inputs, dtype=torch.float32)
+        _weight_product[programs, splits](
+            grad=grad,
+            x=x,
+            partials=partials,
+            positions=problem.positions,
+            height=problem.height,
+            width=problem.width,
+            roll=problem.roll,
+            steps=triton.cdiv(problem.positions, splits * run),
+            K=inputs,
+            N=outputs,
+            PAD=problem.pad,
+            TF32=problem.tf32,
+            **tiles._asdict(),
+        )
+        return partials

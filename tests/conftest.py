@@ -25,22 +25,22 @@ def host_extension():
 @pytest.fixture(params=["triton", "cuda"])
 def backend(request, monkeypatch):
     """A kernel back end: the real one on a GPU; otherwise interpreted, or built for the host."""
-    from uffc_fast.ops import backends
+    from uffc_fast.ops.backends import availability
 
     pytest.importorskip("triton")
     if torch.cuda.is_available():
-        if obstacle := backends.obstacle(request.param, torch.device("cuda", 0)):
+        if obstacle := availability.why_unavailable(request.param, torch.device("cuda", 0)):
             pytest.skip(obstacle)
     elif request.param == "cuda":
         module = request.getfixturevalue("host_extension")
-        monkeypatch.setattr(backends, "extension", lambda: module)
+        monkeypatch.setattr(availability, "extension", lambda: module)
     torch.backends.cudnn.allow_tf32 = False
     # In this mode `torch.empty` is full of NaN, so an element that is never written shows.
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield request.param
     torch.use_deterministic_algorithms(False)
     torch.backends.cudnn.allow_tf32 = True
-    backends._load.cache_clear()
+    availability.load.cache_clear()
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from uffc_fast import graphs
-from uffc_fast.training import allocator
+from uffc_fast.training.memory import allocator
 
 GIB = 2**30
 CARD = torch.device("cuda", 0)

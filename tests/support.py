@@ -38,8 +38,13 @@ def assert_all_close(ours, theirs, tolerance):
     assert not {key: e for key, e in errors.items() if not e <= tolerance}
 
 
+def statistics(module):
+    """Copies of BatchNorm's running means and variances."""
+    return {name: b.clone() for name, b in module.named_buffers() if "running_" in name}
+
+
 def differentiate(module, x, grad, backend, autocast=None):
-    """The output, every gradient and every buffer after one pass on a back end."""
+    """The output, every gradient and every statistic after one pass on a back end."""
     x = x.detach().requires_grad_()
     module.zero_grad()
     precision = torch.autocast(x.device.type, autocast) if autocast else contextlib.nullcontext()
@@ -47,8 +52,7 @@ def differentiate(module, x, grad, backend, autocast=None):
         out = module(x)
     out.backward(grad.to(out))
     grads = {name: p.grad.clone() for name, p in module.named_parameters()}
-    buffers = {name: b.clone() for name, b in module.named_buffers()}
-    return {"out": out.detach(), "x": x.grad, **grads, **buffers}
+    return {"out": out.detach(), "x": x.grad, **grads, **statistics(module)}
 
 
 def picture(width, height, seed=0):

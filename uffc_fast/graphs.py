@@ -74,7 +74,7 @@ class Graphed:
         self._working = True
 
     def __call__(self, *tensors: Tensor | None, key: Hashable = None) -> Any:
-        if (selection := backends.selection()) != self._selection:
+        if (selection := backends.graph_key()) != self._selection:
             self._forget()
             self._selection = selection
         signature = (key, *(t if t is None else (t.shape, t.dtype) for t in tensors))

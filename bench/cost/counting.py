@@ -22,13 +22,13 @@ from uffc_fast.data.batches import Batch
 from uffc_fast.errors import InputError
 from uffc_fast.hardware import autocast
 from uffc_fast.inference.packing import packed
-from uffc_fast.ops.tally import Tally
-from uffc_fast.training import planning, resolve
-from uffc_fast.training.allocator import GIB, MARGIN, RUNTIME
+from uffc_fast.training import memory, resolve
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.inpainting import Inpainting
 from uffc_fast.training.learner import Savings
-from uffc_fast.training.memory import ladder
+from uffc_fast.training.memory.allocator import GIB, MARGIN, RUNTIME
+from uffc_fast.training.memory.planner import ladder
+from uffc_fast.training.memory.tally import Tally
 
 
 class _CompiledTally(Tally):
@@ -74,7 +74,7 @@ def _fastest_that_fits(learner: Inpainting, gib: float) -> Savings:
 def _planned(config: TrainConfig) -> Savings:
     """Remembered, since all the fast back ends have the plan of `torch`."""
     assert config.memory is not None
-    return planning.planner(config, config.precision).fit(config.memory * GIB).savings
+    return memory.planner_for(config, config.precision).fit(config.memory * GIB).savings
 
 
 def step(config: TrainConfig, path: str, card: Card) -> tuple[list[Launches], Savings]:
@@ -87,7 +87,7 @@ def step(config: TrainConfig, path: str, card: Card) -> tuple[list[Launches], Sa
         savings = _planned(config if path == "reference" else replace(config, backend="torch"))
     with standing_in(card), _compiler(path) as compiler:
         with DEVICE:
-            networks = planning.stand_ins(config)
+            networks = memory.stand_in_networks(config)
         if path == STOCK:
             learner: Inpainting = stock.StockStep(config, DEVICE, networks, compiler)
             if config.memory is not None:
@@ -107,7 +107,7 @@ def picture(config: TrainConfig, path: str, card: Card) -> list[Launches]:
     """The network alone, with BatchNorm folded, and without the copies to and from the host."""
     with standing_in(card), _compiler(path) as compiler, torch.no_grad():
         with DEVICE:
-            model, batch = planning.stand_ins(config).generator.eval(), _batch(config)
+            model, batch = memory.stand_in_networks(config).generator.eval(), _batch(config)
         if config.backend == "reference":
             model = stock.stock_generator(model, config.precision, compiler)
         else:

@@ -122,7 +122,7 @@ def standing_in(card: Card) -> Iterator[None]:
         "torch.cuda.current_stream": lambda _=None: SimpleNamespace(cuda_stream=0),
         "torch.cuda.get_device_properties": lambda _=None: properties,
         "torch.cuda.get_device_capability": lambda _=None: (properties.major, properties.minor),
-        "uffc_fast.ops.backends.capability": lambda _: card.capability,
+        "uffc_fast.ops.backends.availability.capability": lambda _: card.capability,
         # The strides of FFTs and of traced convolutions, and one launch for a list of tensors.
         "torch._meta_registrations.device_hint": lambda _: "cuda",
         "torch._C._conv_determine_backend_memory_format": cudnn_layout,

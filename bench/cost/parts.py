@@ -23,15 +23,15 @@ def of_modules(classes: Sequence[str]) -> str | None:
         return UNITS
     if any(name.endswith(("Block", "FourierLayer")) for name in classes):
         return BODY
-    return PRIORS if {"Frozen", "Priors"} & set(classes) else None
+    return PRIORS if {"FrozenMae", "Priors"} & set(classes) else None
 
 
 def _running_classes() -> list[str]:
     classes, frame = [], inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name in ("forward", "_call_impl", "look", "attend"):
+        if frame.f_code.co_name in ("forward", "_call_impl", "extract_priors", "attend"):
             owner = frame.f_locals.get("self")
-            if isinstance(owner, nn.Module) or frame.f_code.co_name == "look":
+            if isinstance(owner, nn.Module) or frame.f_code.co_name == "extract_priors":
                 classes.append(type(owner).__name__)
         frame = frame.f_back
     return classes

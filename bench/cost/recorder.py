@@ -22,6 +22,7 @@ from bench.cost.device import laid_out
 from bench.cost.launches import Launches, tensors, traffic
 from bench.cost.parts import Parts
 from uffc_fast.ops import backends
+from uffc_fast.ops.backends import availability
 
 # FLOPs from a product's first two tensors and its result.
 _PRODUCTS: dict[str, Callable[[Tensor, Tensor, Tensor], int]] = {
@@ -111,8 +112,8 @@ def _kernels_noted(recorder: Recorder) -> Iterator[None]:
     import triton
     from triton.runtime.interpreter import InterpretedFunction
 
-    from uffc_fast.kernels import products
     from uffc_fast.kernels.extension import ExtensionProducts
+    from uffc_fast.kernels.products import TritonProducts
 
     def run(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:
         if callable(grid) or all(grid):  # an empty grid only compiles
@@ -123,18 +124,18 @@ def _kernels_noted(recorder: Recorder) -> Iterator[None]:
         mock.patch.object(triton.JITFunction, "run", run),
         mock.patch.object(InterpretedFunction, "run", run),
         mock.patch.object(torch.Tensor, "data_ptr", functools.partialmethod(_address, extension)),
-        mock.patch.object(backends, "extension", lambda: extension),
-        mock.patch.object(backends, "obstacle", lambda *_: None),
+        mock.patch.object(availability, "extension", lambda: extension),
+        mock.patch.object(availability, "why_unavailable", lambda *_: None),
     ]
-    for owner in (products, ExtensionProducts):
+    for owner in (TritonProducts, ExtensionProducts):
         for name in _PRODUCTS:
             counted = recorder.multiplying(name, getattr(owner, name))
             patches.append(mock.patch.object(owner, name, counted))
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)
-        backends._load.cache_clear()
-        stack.callback(backends._load.cache_clear)
+        availability.load.cache_clear()
+        stack.callback(availability.load.cache_clear)
         yield
 
 

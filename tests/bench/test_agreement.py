@@ -8,8 +8,7 @@ import torch
 from bench import agreement, case, inference, modules, steps
 from bench.case import Options, Shape
 from uffc_fast.inference.runner import Runner
-from uffc_fast.ops import unit
-from uffc_fast.ops.torch_primitives import TORCH
+from uffc_fast.ops import backends, uffc
 from uffc_fast.training.inpainting import Inpainting
 
 _CASES = {
@@ -75,7 +74,7 @@ def test_right_paths_pass_in_other_precisions(name, precision):
 @pytest.mark.parametrize("index", range(len(_UNIT_GRADIENTS)))
 def test_each_of_the_units_gradients_is_checked(monkeypatch, index, factor):
     wrong = _checker("unit")
-    _spoil(monkeypatch, unit, "_unit_backward", _scaling(index, factor))
+    _spoil(monkeypatch, uffc, "_unit_backward", _scaling(index, factor))
     assert wrong() == {f"gradient of {_UNIT_GRADIENTS[index]}"}
 
 
@@ -83,7 +82,7 @@ def test_each_of_the_units_gradients_is_checked(monkeypatch, index, factor):
 @pytest.mark.parametrize("name", ["block", "generator", "step"])
 def test_a_wrong_weight_gradient_shows_in_larger_cases(monkeypatch, name, factor):
     wrong = _checker(name)
-    _spoil(monkeypatch, unit, "_unit_backward", _scaling(3, factor))
+    _spoil(monkeypatch, uffc, "_unit_backward", _scaling(3, factor))
     assert any(tensor.endswith("inverse_weight") for tensor in wrong())
 
 
@@ -99,7 +98,12 @@ def test_the_aggregations_gradient_is_checked(monkeypatch):
 )
 def test_a_primitives_later_results_are_checked(monkeypatch, name, index):
     wrong = _checker(name)
-    _spoil(monkeypatch, TORCH, name, _scaling(index, 0))
+    _spoil(
+        monkeypatch,
+        backends.primitives(torch.empty(0, device=case.DEVICE), "torch"),
+        name,
+        _scaling(index, 0),
+    )
     assert wrong() == {f"result {index}"}
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from bench import check, commands, jobs
 from bench.jobs import Job, Room
 from support import TOY, picture
-from uffc_fast.ops.torch_primitives import TORCH
+from uffc_fast.ops.backends.torch import CPU
 
 
 @pytest.mark.parametrize(("gib", "budgets"), [(3.8, 1), (5.8, 1), (7.75, 4), (14.6, 4), (79, 4)])
@@ -58,10 +58,10 @@ def test_the_commands_agree_with_the_reference_on_the_kernels(backend, photos, t
 
 @pytest.mark.parametrize("training", [True, False])
 def test_a_wrong_primitive_fails_that(photos, tmp_path, monkeypatch, training):
-    real = TORCH.convolve
+    real = CPU.convolve
 
-    def wrong(x, weight, *rest):
-        return real(x, weight, *rest) * (-1 if weight.requires_grad == training else 1)
+    def wrong(x, weight, *rest, **named):
+        return real(x, weight, *rest, **named) * (-1 if weight.requires_grad == training else 1)
 
-    monkeypatch.setattr(TORCH, "convolve", wrong)
+    monkeypatch.setattr(CPU, "convolve", wrong)
     assert not compare("torch", photos, tmp_path)["agrees"]

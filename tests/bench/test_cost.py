@@ -25,10 +25,10 @@ from bench.cost.recorder import recording
 from uffc_fast.hardware import autocast
 from uffc_fast.losses import perceptual
 from uffc_fast.models.discriminator import Discriminator
-from uffc_fast.models.layers import Conv
+from uffc_fast.models.layers import ReflectConv2d
 from uffc_fast.models.units import FourierUnit
-from uffc_fast.training import planning, resolve
-from uffc_fast.training.allocator import GIB, RUNTIME
+from uffc_fast.training import memory, resolve
+from uffc_fast.training.memory.allocator import GIB, RUNTIME
 
 triton = pytest.importorskip("triton")
 
@@ -123,7 +123,11 @@ def test_a_new_kernel_is_counted_unless_it_hides_arithmetic():
 @pytest.mark.parametrize("backend", ["triton", "cuda"])
 def test_the_kernels_multiply_as_much_as_pytorch_says(backend):
     """On a 1x1 convolution, which has no faster algorithm."""
-    x, conv, grad = half(2, 16, 8, 8), Conv(16, 32, 1).to(DEVICE, torch.bfloat16), half(2, 32, 8, 8)
+    x, conv, grad = (
+        half(2, 16, 8, 8),
+        ReflectConv2d(16, 32, 1).to(DEVICE, torch.bfloat16),
+        half(2, 32, 8, 8),
+    )
     weight = conv.weight
     leaves = [x.requires_grad_(), weight]
     with FlopCounterMode(display=False) as oracle:
@@ -135,7 +139,7 @@ def test_the_kernels_multiply_as_much_as_pytorch_says(backend):
 
 
 def test_a_t4_leaves_tritons_products_to_cudnn():
-    x, conv = half(2, 16, 8, 8).half(), Conv(16, 32, 3).to(DEVICE, torch.float16)
+    x, conv = half(2, 16, 8, 8).half(), ReflectConv2d(16, 32, 3).to(DEVICE, torch.float16)
 
     def on(backend, card):
         return launched(lambda: uf.ops.convolve(x, conv), backend, CARDS[card])
@@ -216,7 +220,7 @@ def test_stock_is_held_to_a_budget_as_we_are(monkeypatch):
     monkeypatch.setattr(stock, "compiled", lambda backend: stock.eager)
     config = small("reference", size=512, batch=1, precision="float32", **{"model.unit": "spatial"})
     free, savings = counting.step(config, "stock", CARD)
-    plan = planning.planner(config, config.precision).predict(savings, config.size, config.batch)
+    plan = memory.planner_for(config, config.precision).predict(savings, config.size, config.batch)
     roomy, tight = (
         counting.step(
             replace(config, memory=(RUNTIME + n * (plan.total - RUNTIME)) / GIB), "stock", CARD
@@ -243,7 +247,7 @@ def test_inductor_fuses_the_passes_round_a_convolution():
 def test_a_compiled_unit_multiplies_as_much_and_moves_less():
     def both_ways(compiler):
         with DEVICE:
-            network = torch.nn.Sequential(Conv(8, 8, 1), FourierUnit(8))
+            network = torch.nn.Sequential(ReflectConv2d(8, 8, 1), FourierUnit(8))
         x = half(2, 8, 16, 16).requires_grad_()
         with recording("reference") as recorder, record_function(parts.GENERATOR):
             with autocast(DEVICE, "bfloat16"):

@@ -5,7 +5,7 @@ import torch
 
 from bench import counts
 from bench.cost.tables import PAGE
-from uffc_fast.ops import frozen, layers
+from uffc_fast.ops import batchnorm, frozen
 
 pytest.importorskip("triton")
 
@@ -51,9 +51,11 @@ def test_one_more_launch_is_caught(monkeypatch):
 
 def test_more_memory_is_caught(monkeypatch):
     """The generator keeps its ReLUs' outputs, and the ResNet its activations, as stock does."""
-    activation = layers.Activation.__new__
+    activation = batchnorm.Activation.__new__
     monkeypatch.setattr(
-        layers.Activation, "__new__", lambda cls, value, origin=None: activation(cls, value, None)
+        batchnorm.Activation,
+        "__new__",
+        lambda cls, value, origin=None: activation(cls, value, None),
     )
-    monkeypatch.setattr(frozen, "literal", torch.is_grad_enabled)
+    monkeypatch.setattr(frozen, "uses_reference", torch.is_grad_enabled)
     assert set(broken_promises("triton")) == {"by the generator", "by the frozen ResNet"}

@@ -12,7 +12,8 @@ from PIL import Image
 import uffc_fast as uf
 from support import ROOT, photo_folder, picture, small_model, uffc
 from uffc_fast.evaluation import evaluate
-from uffc_fast.inference import export, fit
+from uffc_fast.export import files as export
+from uffc_fast.inference import fit
 from uffc_fast.models import config as models
 from uffc_fast.settings import updated
 from uffc_fast.training import autoencoding, resolve
@@ -65,7 +66,8 @@ def small(tmp_path, monkeypatch, recipe, mae_folder):
     monkeypatch.setattr(autoencoding, "load_mae", lambda _: load_mae(mae_folder))
     monkeypatch.setattr(fit.fit.__wrapped__, "__defaults__", (None,) * 4 + (fit.Recipe(steps=2),))
     monkeypatch.setattr(evaluate, "METRICS", ("psnr", "ssim"))
-    monkeypatch.setattr(export, "_onnx", lambda _, path: path.touch())  # test_export.py runs it
+    touching = export._FORMATS[".onnx"]._replace(write=lambda _, path: path.touch())
+    monkeypatch.setitem(export._FORMATS, ".onnx", touching)  # test_export.py runs the real one
 
 
 def run_command(words):

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from support import DEVICE, GPU, error
-from uffc_fast.ops import backends, kernel_primitives
-from uffc_fast.ops.primitives import Norm, Window
-from uffc_fast.ops.torch_primitives import TORCH
+from uffc_fast.ops import backends
+from uffc_fast.ops.backends import kernels as kernel_primitives
+from uffc_fast.ops.backends.protocol import Geometry, NormParams
+from uffc_fast.ops.backends.torch import TORCH
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 TOLERANCE = {F32: 1e-5, BF16: 2**-8, F16: 2**-11}
-DILATED = Window(dilation=2, rolled=True)
+DILATED = Geometry(dilation=2, rolled=True)
 only_triton = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 
 
@@ -25,15 +26,15 @@ def fenced(*shape, dtype=F32):
 
 
 def widened(arg):
-    if isinstance(arg, Norm):
-        return Norm(*map(widened, arg))
+    if isinstance(arg, NormParams):
+        return NormParams(*map(widened, arg))
     if isinstance(arg, torch.Tensor):
         return arg.cpu().double() if arg.is_floating_point() else arg.cpu()
     return torch.float64 if isinstance(arg, torch.dtype) else arg
 
 
 def check(backend, name, tolerance, *args):
-    ours = getattr(backends.primitives(backend, args[0]), name)(*args)
+    ours = getattr(backends.primitives(args[0], backend), name)(*args)
     expected = getattr(TORCH, name)(*map(widened, args))
     results = (r if isinstance(r, tuple) else (r,) for r in (ours, expected))
     for i, (a, b) in enumerate(zip(*results, strict=True)):
@@ -59,9 +60,9 @@ IMAGES = [
 def test_transforms(backend, shape, dtype):
     b, h, w, c = shape
     x, y = fenced(*shape, dtype=dtype), fenced(b, h, w // 2 + 1, 2 * c, dtype=dtype)
-    for scale, inner in [(1.0, 1.0), (0.25, 2.0)]:
-        check(backend, "spectrum", TOLERANCE[dtype], x, dtype, scale, inner)
-        check(backend, "image", TOLERANCE[dtype], y, w, dtype, scale, 1 / inner)
+    for scale, adjoint in [(1.0, False), (0.25, True)]:
+        check(backend, "spectrum", TOLERANCE[dtype], x, dtype, scale, adjoint)
+        check(backend, "image", TOLERANCE[dtype], y, w, dtype, scale, adjoint)
 
 
 @only_triton
@@ -73,24 +74,24 @@ def test_skip_and_clip(backend, shape, dtype, clip):
     y, logit = fenced(b, h, w // 2 + 1, 2 * c, dtype=dtype), fenced().fill_(0.3)
     tolerance = TOLERANCE[dtype]
     _, stats = check(backend, "spectrum_and_range", tolerance, x, dtype, 0.5)
-    out, change = check(
+    out, delta = check(
         backend, "skip_clip", tolerance, y, x, stats if clip else None, logit, 4.0, True
     )
-    assert bool(change.isnan().any()) == clip and out.isfinite().all()
-    _, sums = check(backend, "skip_clip_backward", tolerance, grad, change, logit, clip)
-    check(backend, "input_gradient", tolerance, y, grad, change, sums, logit)
+    assert bool(delta.isnan().any()) == clip and out.isfinite().all()
+    _, sums = check(backend, "skip_clip_backward", tolerance, grad, delta, logit, clip)
+    check(backend, "unit_input_gradient", tolerance, y, grad, delta, sums, logit)
 
 
-CONVOLUTIONS = [  # batch, height, width, inputs, outputs, kernel, window, position map, type
+CONVOLUTIONS = [  # batch, height, width, inputs, outputs, kernel, geometry, position map, type
     (1, 3, 3, 2, 2, 3, DILATED, True, F32),
     (2, 9, 4, 6, 6, 3, DILATED, True, F32),
     (2, 4, 5, 24, 24, 3, DILATED, True, BF16),
-    (1, 8, 7, 10, 10, 3, Window(), True, F16),
-    (3, 5, 6, 6, 6, 1, Window(), True, F32),
-    (1, 2, 5, 5, 3, 3, Window(), False, F32),
-    (1, 5, 4, 136, 130, 1, Window(), False, BF16),
+    (1, 8, 7, 10, 10, 3, Geometry(), True, F16),
+    (3, 5, 6, 6, 6, 1, Geometry(), True, F32),
+    (1, 2, 5, 5, 3, 3, Geometry(), False, F32),
+    (1, 5, 4, 136, 130, 1, Geometry(), False, BF16),
     (4, 15, 17, 8, 8, 3, DILATED, True, BF16),  # large tiles, and several runs of positions
-    (2, 23, 23, 4, 72, 1, Window(), True, F32),
+    (2, 23, 23, 4, 72, 1, Geometry(), True, F32),
 ] + [(b, 32, 17, 384, 384, 3, DILATED, True, t) for b in (1, 16) for t in TOLERANCE] * GPU
 
 
@@ -107,15 +108,15 @@ def operands(b, h, w, inputs, outputs, kernel, mapped, dtype):
     "case", CONVOLUTIONS, ids=lambda case: "-".join(map(str, case[:6] + case[8:]))
 )
 def test_convolution(backend, case):
-    *sizes, window, mapped, dtype = case
+    *sizes, geometry, mapped, dtype = case
     x, grad, weight, position = operands(*sizes, mapped, dtype)
-    gated = window == DILATED
-    out = check(backend, "convolve", TOLERANCE[dtype], x, weight, position, window, not gated)
-    args = (grad, x, weight, position, window, gated, True)
+    gated = geometry == DILATED
+    out = check(backend, "convolve", TOLERANCE[dtype], x, weight, position, geometry, not gated)
+    args = (grad, x, weight, position, geometry, gated, True)
     grads = check(backend, "convolve_backward", TOLERANCE[dtype], *args)
     if GPU:  # a result that moves is a race
-        kernels = backends.primitives(backend, x)
-        assert torch.equal(out, kernels.convolve(x, weight, position, window, not gated))
+        kernels = backends.primitives(x, backend)
+        assert torch.equal(out, kernels.convolve(x, weight, position, geometry, not gated))
         assert all(map(torch.equal, grads[:2], kernels.convolve_backward(*args)[:2]))
 
 
@@ -132,7 +133,7 @@ def test_tf32_rounds_to_nearest(backend, monkeypatch):
 def test_relu_keeps_nan(backend):
     x, _, weight, _ = operands(1, 4, 4, 4, 4, 1, False, F32)
     x[0, 0, 0, 0] = torch.nan
-    assert check(backend, "convolve", 1e-5, x, weight, None, Window(), True).isnan().sum() == 4
+    assert check(backend, "convolve", 1e-5, x, weight, None, Geometry(), True).isnan().sum() == 4
 
 
 @only_triton
@@ -147,7 +148,7 @@ def test_batch_norm(backend, shape, dtype):
     _, mean, var = check(
         backend, "batch_norm_relu", TOLERANCE[dtype], x, weight, bias, 1e-5, residual
     )
-    norm = Norm(weight, bias, mean, var, 1e-5)
+    norm = NormParams(weight, bias, mean, var, 1e-5)
     check(backend, "norm_relu", TOLERANCE[dtype], x, norm, None)
     grad *= ((x - mean) * (var + 1e-5).rsqrt() * weight + bias).abs() > 1e-4  # clear of the kink
     for batch in (True, False):

@@ -11,15 +11,15 @@ import torch
 
 from support import DEVICE, GPU
 from tests.kernels import test_primitives as primitives
-from uffc_fast.ops import backends
-from uffc_fast.ops.primitives import Window
+from uffc_fast.ops.backends import availability
+from uffc_fast.ops.backends.protocol import Geometry
 
 pytestmark = pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 
 SHAPES = [
     *dict.fromkeys(case[:-1] for case in primitives.CONVOLUTIONS),
-    (1, 2, 3, 8, 8, 1, Window(), False),  # one step, so nothing is fetched ahead
-    (3, 15, 13, 72, 136, 1, Window(), True),  # an odd number of steps, on large tiles
+    (1, 2, 3, 8, 8, 1, Geometry(), False),  # one step, so nothing is fetched ahead
+    (3, 15, 13, 72, 136, 1, Geometry(), True),  # an odd number of steps, on large tiles
 ]
 
 
@@ -33,7 +33,7 @@ def host_extension():
 
 @pytest.fixture
 def extension(backend):
-    module = backends.extension()
+    module = availability.extension()
     architecture = module.architecture(0)
     if GPU and architecture != 75:
         pytest.skip(f"this card runs the extension's code for sm_{architecture}")

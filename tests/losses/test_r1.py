@@ -9,9 +9,9 @@ import uffc_fast as uf
 from support import DEVICE, TOY, error
 from uffc_fast.losses import adversarial
 from uffc_fast.models.discriminator import Discriminator
-from uffc_fast.ops.tally import Tally
 from uffc_fast.training import resolve
 from uffc_fast.training.inpainting import Inpainting, Networks
+from uffc_fast.training.memory.tally import Tally
 
 LAYERS = 6
 

@@ -13,7 +13,7 @@ from torch import nn
 import uffc_fast as uf
 from support import assert_all_close, error, picture, small_model
 from uffc_fast import ops
-from uffc_fast.inference.export import _Whole
+from uffc_fast.export.onnx import _Whole
 from uffc_fast.ops import backends
 
 LAYERS = nn.Conv2d | nn.ConvTranspose2d | nn.BatchNorm2d

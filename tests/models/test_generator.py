@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import uffc_fast as uf
-from support import DATA, assert_all_close, small_model, vectors
+from support import DATA, assert_all_close, small_model, statistics, vectors
 from uffc_fast.models.equalize import equalize
 
 
@@ -35,7 +35,7 @@ def _pass(model, backend, image, mask):
         out = model.predict(image, mask)
     (out - image).square().mean().backward()
     grads = torch.cat([p.grad.flatten() for p in model.parameters()])
-    return {"out": out, "grads": grads, **dict(model.named_buffers())}
+    return {"out": out, "grads": grads, **statistics(model)}
 
 
 @pytest.mark.parametrize("training", [True, False])

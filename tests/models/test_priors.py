@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import uffc_fast as uf
-from support import assert_all_close, error, from_hub, small_model
+from support import assert_all_close, error, from_hub, small_model, statistics
 from uffc_fast.models.config import MAE
 from uffc_fast.models.mae import normalise
 from uffc_fast.weights.pretrained import load_mae, save_mae
@@ -111,7 +111,7 @@ def test_fast_and_recomputed_equal_the_literal_form(priors, off):
         out.square().sum().backward()
         assert all(p.grad.any() for p in twin.priors.parameters())
         grads = torch.cat([p.grad.flatten() for p in twin.parameters()])
-        results.append({"out": out, "grads": grads, **dict(twin.named_buffers())})
+        results.append({"out": out, "grads": grads, **statistics(twin)})
     assert_all_close(*results, 1e-9)
 
 

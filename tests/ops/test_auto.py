@@ -7,25 +7,27 @@ import torch
 
 import uffc_fast as uf
 from support import DEVICE, GPU, small_model
-from uffc_fast.ops import auto, backends, trial
-from uffc_fast.ops.primitives import Window
-from uffc_fast.ops.tally import Tally
-from uffc_fast.ops.torch_primitives import TORCH
-from uffc_fast.ops.verdicts import Verdicts
+from uffc_fast.ops import backends
+from uffc_fast.ops.backends import auto, availability, trial
+from uffc_fast.ops.backends.call import Call
+from uffc_fast.ops.backends.protocol import Geometry
+from uffc_fast.ops.backends.torch import TORCH
+from uffc_fast.ops.backends.verdicts import Verdicts
+from uffc_fast.training.memory.tally import Tally
 
-ARGS = (torch.randn(1, 4, 4, 2), torch.float32, 1.0, 1.0)
+ARGS = (torch.randn(1, 4, 4, 2), torch.float32, 1.0, False)
 
 
 class Candidate:
-    def __init__(self, cost, change=lambda x: x):
-        self.cost, self.change, self.calls = cost, change, 0
+    def __init__(self, cost, delta=lambda x: x):
+        self.cost, self.delta, self.calls = cost, delta, 0
 
-    def has_kernel(self, name, args):
-        return name == "spectrum"
+    def has_kernel(self, call):
+        return call.name == "spectrum"
 
     def spectrum(self, *args):
         self.calls += 1
-        return self.change(TORCH.spectrum(*args))
+        return self.delta(TORCH.spectrum(*args))
 
 
 def tuning():
@@ -37,9 +39,7 @@ def tuning():
 @pytest.fixture
 def make(tmp_path, monkeypatch):
     """Timings are given, not measured: `torch` costs 1."""
-    monkeypatch.setattr(
-        trial, "device_seconds", lambda call, _: getattr(call.func.__self__, "cost", 1)
-    )
+    monkeypatch.setattr(trial, "device_seconds", lambda call, _: getattr(call.args[0], "cost", 1))
 
     def make(workload=None, **candidates):
         verdicts = Verdicts(tmp_path / "verdicts.json")
@@ -142,34 +142,32 @@ def test_comparing_takes_little_memory(monkeypatch):
 
 @pytest.fixture
 def candidates(backend):
-    return {k: v for k, v in backends.candidates(DEVICE).items() if k.startswith(backend)}
+    return {k: v for k, v in availability.candidates(DEVICE).items() if k.startswith(backend)}
 
 
 def test_what_stays_with_cudnn_is_not_tried(candidates, tmp_path):
     verdicts = Verdicts(tmp_path / "v.json")
     chooser = auto.Auto(lambda: candidates, verdicts, tuning())
     x, weight = torch.randn(1, 8, 8, 4, device=DEVICE), torch.randn(4, 4, 3, 3, device=DEVICE)
-    chooser.convolve(x, weight, None, Window(stride=2), False)
+    chooser.convolve(x, weight, None, Geometry(stride=2), False)
     assert not verdicts.known
 
 
 def test_each_tiling_is_tried_and_only_the_winner_runs(candidates, backend, tmp_path, monkeypatch):
     """The large tiles are wrong here, and a larger image of the same kind would have taken them."""
-    from uffc_fast.kernels import products
+    from uffc_fast.kernels.problem import Problem
 
-    monkeypatch.setattr(
-        trial, "device_seconds", lambda call, _: 2 if call.func is TORCH.convolve else 1
-    )
+    monkeypatch.setattr(trial, "device_seconds", lambda call, _: 2 if call.args[0] is TORCH else 1)
     large = candidates[f"{backend}-large"]
     monkeypatch.setattr(large, "convolve", lambda *args: -TORCH.convolve(*args))
     verdicts = Verdicts(tmp_path / "v.json")
     chooser = auto.Auto(lambda: candidates, verdicts, tuning())
     x, weight = torch.randn(1, 8, 8, 4, device=DEVICE), torch.randn(4, 4, 3, 3, device=DEVICE)
-    chooser.convolve(x, weight, None, Window(), False)
+    chooser.convolve(x, weight, None, Geometry(), False)
     ((winner, why),) = verdicts.known.values()
     assert winner == f"{backend}-small" and f"{backend}-large disagreed" in why
-    shape = candidates[winner]._shape(x, weight, Window())
-    assert isinstance(shape, products.Shape) and not shape.takes_large_tiles(10**6)
+    problem = candidates[winner]._problem(x, weight, Geometry())
+    assert isinstance(problem, Problem) and not problem.takes_large_tiles(10**6)
 
 
 def test_the_real_kernels_pass_their_trials(candidates, tmp_path, monkeypatch):
@@ -177,29 +175,31 @@ def test_the_real_kernels_pass_their_trials(candidates, tmp_path, monkeypatch):
         monkeypatch.setattr(trial, "device_seconds", lambda *_: 1)
     image, verdicts = torch.rand(1, 3, 24, 32, device=DEVICE), Verdicts(tmp_path / "v.json")
     model = small_model(width=2).to(DEVICE).train()
-    with backends.standing_in(auto.Auto(lambda: candidates, verdicts, tuning())):
+    with backends.substituted(auto.Auto(lambda: candidates, verdicts, tuning())):
         model(image, image[:, :1].round()).square().sum().backward()
     assert len(verdicts.known) > (20 if "triton" in candidates else 10)
     assert not [kind for kind, (_, why) in verdicts.known.items() if not why.endswith(" us")]
 
 
 def test_a_t4_gets_every_kernel_that_suits_it(backend, monkeypatch):
-    monkeypatch.setattr(backends, "capability", lambda _: 75)
-    found = backends.candidates(DEVICE)
+    monkeypatch.setattr(availability, "capability", lambda _: 75)
+    found = availability.candidates(DEVICE)
 
     def serving(name, *args):
-        return {key for key, candidate in found.items() if candidate.has_kernel(name, args)}
+        return {
+            key for key, candidate in found.items() if candidate.has_kernel(Call.of(name, *args))
+        }
 
     x, weight = torch.randn(1, 8, 8, 4), torch.randn(4, 4, 3, 3)
     assert serving("spectrum", x.half()) == {"triton"}
-    assert not serving("convolve", x, weight, None, Window())
-    products = serving("convolve", x.half(), weight, None, Window())
+    assert not serving("convolve", x, weight, None, Geometry())
+    products = serving("convolve", x.half(), weight, None, Geometry())
     assert products == {key for key in found if key.startswith("cuda")}
     assert products or backend == "triton"
 
 
 def test_asking_for_what_cannot_run_is_an_error(monkeypatch):
-    backends._load.cache_clear()
+    availability.load.cache_clear()
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setitem(sys.modules, "uffc_fast._cuda", None)
     for name, cause in [
@@ -216,9 +216,9 @@ def test_asking_for_what_cannot_run_is_an_error(monkeypatch):
     ("capability", "compiler", "cause"),
     [((7, 0), "/bin/cc", "sm_70"), ((7, 5), None, "C compiler")],
 )
-def test_obstacles_are_named(monkeypatch, capability, compiler, cause):
+def test_the_reason_is_named(monkeypatch, capability, compiler, cause):
     knobs = SimpleNamespace(runtime=SimpleNamespace(interpret=False))
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(knobs=knobs))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(backends.shutil, "which", lambda _: compiler)
-    assert cause in backends.obstacle("triton", torch.device("cuda", 0))
+    monkeypatch.setattr(availability.shutil, "which", lambda _: compiler)
+    assert cause in availability.why_unavailable("triton", torch.device("cuda", 0))

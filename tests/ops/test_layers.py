@@ -7,10 +7,11 @@ from dispatching import Convolutions
 import uffc_fast as uf
 from support import assert_all_close, differentiate, error, vectors
 from uffc_fast import ops
-from uffc_fast.models.layers import Conv
-from uffc_fast.ops import cpu_convolution, torch_convolution, torch_primitives
-from uffc_fast.ops.primitives import Window
-from uffc_fast.ops.tally import Tally
+from uffc_fast.models.layers import ReflectConv2d
+from uffc_fast.ops.backends.protocol import Geometry
+from uffc_fast.ops.backends.torch import CPU, convolution, cpu, cpu_convolution
+from uffc_fast.ops.frozen import input_gradient
+from uffc_fast.training.memory.tally import Tally
 
 
 class OnTheFastPath(torch.nn.Module):
@@ -37,69 +38,71 @@ def spy(monkeypatch, module, name):
     return calls
 
 
-def backward_operands(shape, outputs, kernel, window, dtype):
+def backward_operands(shape, outputs, kernel, geometry, dtype):
     """The arguments of `convolve_backward`, for an input of `shape`."""
     x = torch.randn(shape, dtype=dtype)
-    channels = (shape[3], outputs) if window.transposed else (outputs, shape[3])
+    channels = (shape[3], outputs) if geometry.transposed else (outputs, shape[3])
     weight = torch.randn(*channels, kernel, kernel, dtype=dtype)
-    grad = torch.randn_like(torch_convolution.convolve(x, weight, None, window, False))
-    return grad, x, weight, None, window, False, True
+    grad = torch.randn_like(CPU.convolve(x, weight, None, geometry, False))
+    return grad, x, weight, None, geometry, False, True
 
 
 @pytest.mark.parametrize(("outputs", "kernel", "stride"), [(3, 7, 1), (8, 7, 1), (8, 3, 2)])
 @pytest.mark.parametrize("size", [(8, 8), (16, 24), (10, 14)])
 def test_mending_the_border(monkeypatch, size, outputs, kernel, stride):
-    monkeypatch.setattr(torch_convolution, "_LARGE", 0)
-    calls = spy(monkeypatch, torch_convolution, "_without_copy")
-    compare(Conv(5, outputs, kernel, stride).double(), torch.randn(2, 5, *size).double(), 1e-12)
+    monkeypatch.setattr(convolution, "_LARGE", 0)
+    calls = spy(monkeypatch, CPU, "_by_mending_border")
+    compare(
+        ReflectConv2d(5, outputs, kernel, stride).double(), torch.randn(2, 5, *size).double(), 1e-12
+    )
     assert calls
 
 
 @pytest.mark.parametrize("size", [(32, 32), (35, 31)])
 def test_winograd(monkeypatch, size):
     calls = spy(monkeypatch, cpu_convolution, "winograd")
-    compare(Conv(128, 128, 3), torch.randn(2, 128, *size), 1e-5)
+    compare(ReflectConv2d(128, 128, 3), torch.randn(2, 128, *size), 1e-5)
     assert calls
 
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_tap_products(monkeypatch, stride):
     calls = spy(monkeypatch, cpu_convolution, "tap_products")
-    compare(Conv(128, 128, 3, stride), torch.randn(2, 128, 6, 7), 2**-7, torch.bfloat16)
+    compare(ReflectConv2d(128, 128, 3, stride), torch.randn(2, 128, 6, 7), 2**-7, torch.bfloat16)
     assert calls
 
 
 @pytest.mark.parametrize("band", [1, 30, 300])  # one row, a few rows, a few images
 @pytest.mark.parametrize(
-    ("outputs", "kernel", "window"),
+    ("outputs", "kernel", "geometry"),
     [
-        (6, 3, Window()),
-        (6, 1, Window()),
-        (6, 3, Window(stride=2)),
-        (6, 3, Window(dilation=2, rolled=True)),
-        (3, 7, Window()),
-        (6, 3, Window(transposed=True)),
-        (6, 4, Window(transposed=True)),
+        (6, 3, Geometry()),
+        (6, 1, Geometry()),
+        (6, 3, Geometry(stride=2)),
+        (6, 3, Geometry(dilation=2, rolled=True)),
+        (3, 7, Geometry()),
+        (6, 3, Geometry(transposed=True)),
+        (6, 4, Geometry(transposed=True)),
     ],
 )
-def test_tap_products_in_bands(monkeypatch, outputs, kernel, window, band):
-    operands = backward_operands((5, 11, 12, 5), outputs, kernel, window, torch.float64)
-    expected = torch_convolution.convolve_backward(*operands)
+def test_tap_products_in_bands(monkeypatch, outputs, kernel, geometry, band):
+    operands = backward_operands((5, 11, 12, 5), outputs, kernel, geometry, torch.float64)
+    expected = CPU.convolve_backward(*operands)
     monkeypatch.setattr(cpu_convolution, "suits_tap_products", lambda *_: True)
     monkeypatch.setattr(cpu_convolution, "_BAND", band)
     calls = spy(monkeypatch, cpu_convolution, "tap_products")
-    ours = torch_convolution.convolve_backward(*operands)
+    ours = CPU.convolve_backward(*operands)
     assert calls and error(ours[0], expected[0]) == 0 and error(ours[1], expected[1]) < 1e-12
 
 
-@pytest.mark.parametrize("window", [Window(), Window(stride=2), Window(transposed=True)])
+@pytest.mark.parametrize("geometry", [Geometry(), Geometry(stride=2), Geometry(transposed=True)])
 @pytest.mark.parametrize(("capability", "by_the_library"), [("AVX2", 0), ("AVX512", 1)])
-def test_avx2_gets_no_large_weight_gradient(monkeypatch, window, capability, by_the_library):
+def test_avx2_gets_no_large_weight_gradient(monkeypatch, geometry, capability, by_the_library):
     """oneDNN's takes minutes at 2048 px."""
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    operands = backward_operands((1, 96, 96, 32), 32, 3, window, torch.float32)
+    operands = backward_operands((1, 96, 96, 32), 32, 3, geometry, torch.float32)
     with Convolutions() as seen:
-        torch_convolution.convolve_backward(*operands)
+        CPU.convolve_backward(*operands)
     assert seen.weight_gradients == by_the_library
 
 
@@ -107,23 +110,26 @@ def test_avx2_gets_no_large_weight_gradient(monkeypatch, window, capability, by_
 def test_the_scratch_of_tap_products_does_not_grow_with_the_image(padding):
     """No memory plan sees it, since fake tensors take the library's path."""
 
+    kernel = torch.empty(4, 4, 3, 3)
+    aten = convolution.AtenGeometry(stride=(2, 2), padding=(padding, padding))
+
     def scratch(side):
         x = torch.empty(2, 2 * side + 2 - 2 * padding, 2 * side + 2 - 2 * padding, 4)
         grad = torch.empty(2, side, side, 4)
         with Tally() as tally:
-            cpu_convolution.tap_products(grad, x, (3, 3), (2, 2), padding, 1)
+            cpu_convolution.tap_products(grad, x, kernel, aten)
         return tally.peak
 
     assert scratch(256) < 1.1 * scratch(64)
 
 
-@pytest.mark.parametrize("window", [Window(), Window(stride=2), Window(transposed=True)])
-def test_a_frozen_weight_gets_no_gradient(window):
-    operands = backward_operands((2, 6, 8, 5), 6, 3, window, torch.float32)
+@pytest.mark.parametrize("geometry", [Geometry(), Geometry(stride=2), Geometry(transposed=True)])
+def test_a_frozen_weight_gets_no_gradient(geometry):
+    operands = backward_operands((2, 6, 8, 5), 6, 3, geometry, torch.float32)
     with Convolutions() as seen:
-        grad_x, *others = torch_convolution.convolve_backward(*operands, weight_grad=False)
+        grad_x, *others = CPU.convolve_backward(*operands, weight_grad=False)
     assert seen.weight_gradients == 0 and others == [None, None]
-    assert torch.equal(grad_x, torch_convolution.convolve_backward(*operands)[0])
+    assert torch.equal(grad_x, CPU.convolve_backward(*operands)[0])
 
 
 @pytest.mark.parametrize(("kernel", "stride", "dilation"), [(1, 1, 1), (1, 2, 1), (3, 2, 2)])
@@ -131,7 +137,7 @@ def test_input_gradient(kernel, stride, dilation):
     conv = torch.nn.Conv2d(4, 6, kernel, stride, kernel // 2 * dilation, dilation).double()
     x = torch.randn(2, 4, 7, 10).double().requires_grad_()
     grad = torch.randn_like(conv(x))
-    ours = torch_convolution.input_gradient(grad, conv.weight, conv, x.shape[2:])
+    ours = input_gradient(grad, conv.weight, conv, x.shape[2:])
     assert error(ours, torch.autograd.grad(conv(x), x, grad)[0]) < 1e-12
 
 
@@ -141,7 +147,7 @@ def test_tap_products_with_dilation_and_roll(monkeypatch):
         torch.randn(2, 3, 2, 5, 8).double(),
     )
     monkeypatch.setattr(cpu_convolution, "suits_tap_products", lambda *_: True)
-    monkeypatch.setattr(torch_primitives, "_CACHED_ELEMENTS", 170)  # and two images at a time
+    monkeypatch.setattr(cpu, "_CACHED_ELEMENTS", 170)  # and two images at a time
     assert_all_close(
         differentiate(unit, x, grad, "torch"), differentiate(unit, x, grad, "reference"), 1e-10
     )

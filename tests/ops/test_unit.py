@@ -10,8 +10,8 @@ import uffc_fast as uf
 from support import assert_all_close, differentiate, error, vectors
 from uffc_fast.models.units import ORIGINAL_KEYS, FourierUnit
 from uffc_fast.ops import reference
-from uffc_fast.ops.torch_primitives import project_hermitian
-from uffc_fast.ops.unit import resample_position
+from uffc_fast.ops.backends.torch.fourier import project_hermitian
+from uffc_fast.ops.uffc import resample_position
 from uffc_fast.weights.tensors import under
 
 SWITCHES = ["range_transform", "position_map", "dynamic_skip", "adaclip"]

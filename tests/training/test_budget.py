@@ -9,8 +9,9 @@ from stand_in import CARD, FULL_CARD, GIB, Card
 import uffc_fast as uf
 from support import TOY
 from uffc_fast.losses import pixels
-from uffc_fast.training import allocator, checkpoint
+from uffc_fast.training import checkpoint
 from uffc_fast.training.inpainting import Inpainting
+from uffc_fast.training.memory import allocator
 from uffc_fast.weights import tensors
 
 
@@ -29,7 +30,8 @@ def test_the_budget_is_what_the_card_has(monkeypatch, card, asked, budget, cap):
     card = Card(monkeypatch, **card)
     before = card.fraction, dict(card.settings)
     with pytest.raises(KeyboardInterrupt), allocator.limited(CARD, asked) as found:
-        assert (found.bytes / GIB, card.cap) == pytest.approx((budget, cap))
+        reachable = card.cap + allocator._OVERSHOOT / GIB
+        assert (found.bytes / GIB, reachable) == pytest.approx((budget, cap))
         raise KeyboardInterrupt
     assert (card.fraction, card.settings) == before
 

@@ -10,9 +10,10 @@ from support import DEVICE, GPU, TOY, assert_all_close, error, small_model, two_
 from uffc_fast.data.batches import Batch
 from uffc_fast.graphs import Graphed
 from uffc_fast.inference.runner import Runner
-from uffc_fast.ops import trial
-from uffc_fast.training import allocator, networks, resolve
+from uffc_fast.ops.backends import trial
+from uffc_fast.training import networks, resolve
 from uffc_fast.training.inpainting import Inpainting
+from uffc_fast.training.memory import allocator
 from uffc_fast.training.stepper import Stepper
 
 pytestmark = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -51,7 +52,8 @@ def test_a_whole_run(photos, tmp_path, precision, caplog, recwarn):
 def test_two_processes_keep_their_graphs(photos, tmp_path, recipe):
     """They share the one card, and so talk through gloo, as they would on Windows."""
     settings = recipe | {"device": "cuda:0", "steps": 10, "loss.self_perceptual_start": 0}
-    first, second = two_ranks(photos, tmp_path, settings)
+    # Not `auto`, which captures again when it moves on to the kernels.
+    first, second = two_ranks(photos, tmp_path, settings | {"backend": "torch"})
     assert first["passes in Python"] == 8  # for each of two phases, three eager and a capture
     assert first["replays"] == 4
     torch.testing.assert_close(first["final"], second["final"], rtol=0, atol=0)

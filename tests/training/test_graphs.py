@@ -7,7 +7,7 @@ from stand_in import Recorder
 import uffc_fast as uf
 from uffc_fast.data.batches import Batch
 from uffc_fast.graphs import Graphed
-from uffc_fast.ops import auto, backends
+from uffc_fast.ops.backends import auto, selection
 from uffc_fast.training import networks, resolve
 from uffc_fast.training.inpainting import Inpainting
 from uffc_fast.training.stepper import Stepper
@@ -16,8 +16,8 @@ from uffc_fast.training.stepper import Stepper
 @pytest.fixture(autouse=True)
 def workload(monkeypatch):
     monkeypatch.setattr(auto, "_LONGEST_GAP", 0)
-    monkeypatch.setattr(backends, "_workload", auto.Workload())
-    return backends._workload
+    monkeypatch.setattr(selection, "_workload", auto.Workload())
+    return selection._workload
 
 
 def test_graphed_steps_equal_eager_ones_with_pixels_that_are_not_valid(recipe, monkeypatch):

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import uffc_fast as uf
-from support import DATA, ROOT, TOY, as_flags, logged, small_model, two_ranks, uffc
+from support import DATA, ROOT, TOY, as_flags, logged, small_model, statistics, two_ranks, uffc
 from uffc_fast.training import autoencoding, checkpoint
 from uffc_fast.weights import tensors
 
@@ -177,7 +177,7 @@ def test_fine_tuning_is_gentle(photos, tmp_path, recipe, caplog):
     assert_identical(model.state_dict(), start.state_dict())  # only the discriminator has moved
     model = uf.train(photos, run, resume=True, steps=4)
     assert (model.config.unit, model.config.blocks, model.config.equalize) == ("ffc", 2, False)
-    assert_identical(dict(model.named_buffers()), dict(start.named_buffers()))
+    assert_identical(statistics(model), statistics(start))
     rate = 1e-4  # a tenth of the preset's; Adam has taken two steps of about that length
     assert logged(run, "lr")[4] == pytest.approx(rate)
     assert 0 < (model.decoder.head.weight - start.decoder.head.weight).abs().max() < 2 * rate

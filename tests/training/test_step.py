@@ -7,10 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import uffc_fast as uf
-from support import assert_all_close, error
+from support import assert_all_close, error, statistics
 from uffc_fast.data.batches import Batch
 from uffc_fast.losses import adversarial, perceptual, pixels
-from uffc_fast.training import memory, networks, planning, resolve
+from uffc_fast.training import memory, networks, resolve
 from uffc_fast.training.inpainting import Inpainting, Phase
 from uffc_fast.training.learner import MAX_BAD_STEPS, Savings
 from uffc_fast.training.stepper import Stepper
@@ -39,7 +39,7 @@ def results(learner):
         n: torch.cat([p.grad.flatten() for p in net.parameters()])
         for n, net in learner.networks.items()
     }
-    return grads | dict(learner.model.named_buffers())
+    return grads | statistics(learner.model)
 
 
 def plain_step(learner, t, mask):
@@ -178,7 +178,7 @@ def test_running_out_of_memory_retries_leaner(recipe, monkeypatch):
 
 @pytest.mark.parametrize("savings", [Savings(), Savings(4, 1), Savings(4, 1, 2)])
 def test_the_prediction_equals_a_real_steps_tensors(recipe, savings):
-    from uffc_fast.ops.tally import Tally
+    from uffc_fast.training.memory.tally import Tally
 
     settings = recipe | {
         "preset": "tiny",
@@ -191,7 +191,7 @@ def test_the_prediction_equals_a_real_steps_tensors(recipe, savings):
     learner.savings = savings
     with Tally() as tally:
         learner.gradients(batch_of(4, 64), learner.heaviest_phase())
-    plan = planning.planner(learner.config, "bfloat16").predict(savings, 64, 4)
+    plan = memory.planner_for(learner.config, "bfloat16").predict(savings, 64, 4)
     assert plan.parts["activations and gradients"] == pytest.approx(tally.peak, rel=0.05)
     assert plan.total < memory.ceiling(learner.config)
 
@@ -208,13 +208,13 @@ def test_the_prediction_equals_a_real_steps_tensors(recipe, savings):
 def test_high_resolution_fits_a_small_card_unsplit(preset, size, batch, precision, gib):
     config = resolve.from_scratch({"preset": preset, "size": size, "batch": batch})
     unsplit = [savings for savings in memory.ladder(config) if savings.splits == 1]
-    plan = planning.planner(config, precision).predict(unsplit[-1], size, batch)
+    plan = memory.planner_for(config, precision).predict(unsplit[-1], size, batch)
     assert plan.total <= gib * memory.GIB
 
 
 def test_what_cannot_fit_is_refused_with_a_size_that_would():
     config = resolve.from_scratch({"preset": "tiny", "size": 2048, "batch": 2, "model.blocks": 1})
-    planner = planning.planner(config, "bfloat16")
+    planner = memory.planner_for(config, "bfloat16")
     with pytest.raises(uf.InputError, match=r"--size \d+ --batch 1 would fit") as refusal:
         planner.fit(memory.GIB)
     size, leanest = int(str(refusal.value).split("--size ")[1].split()[0]), Savings(3, 1)
@@ -226,7 +226,7 @@ def test_what_cannot_fit_is_refused_with_a_size_that_would():
 
 
 def test_changing_sizes_keep_nothing(recipe):
-    from uffc_fast.ops.tally import Tally
+    from uffc_fast.training.memory.tally import Tally
 
     stepper, kept = Stepper(learner_for(recipe, preset="tiny")), []
     with Tally() as tally:
@@ -238,5 +238,5 @@ def test_changing_sizes_keep_nothing(recipe):
 
 def test_a_plan_covers_an_mae_of_another_width(priors):
     given = {f"model.{key}": item for key, item in priors.items()} | {"preset": "tiny", "batch": 1}
-    plan = planning.planner(resolve.from_scratch(given), "float32").fit(float("inf"))
+    plan = memory.planner_for(resolve.from_scratch(given), "float32").fit(float("inf"))
     assert plan.parts["frozen networks"] > 0.3 * memory.GIB

@@ -15,6 +15,8 @@ seen, gradients, descend = {}, Inpainting.gradients, Inpainting.descend
 
 
 def record_batch(self, batch, phase):
+    if type(batch.image) is not torch.Tensor:  # the memory planner's rehearsal
+        return gradients(self, batch, phase)
     seen.setdefault("image", batch.image)
     seen.setdefault("mask", batch.mask)
     seen["final"] = self.state()

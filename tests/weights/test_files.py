@@ -209,7 +209,7 @@ def test_big_lama_equals_spandrel_and_goes_back_to_it(tmp_path):
         }
         assert shapes == json.loads((DATA / "big_lama_keys.json").read_text())
 
-        from uffc_fast.inference.export import export
+        from uffc_fast.export.files import export
 
         for name in ("out.safetensors", "out.pth"):
             export(model, tmp_path / name)

@@ -115,8 +115,8 @@ def export(
     mae: Mae = None,
 ) -> None:
     """Write a model as ONNX, or in LaMa's key layout."""
-    from uffc_fast.inference.export import check_target
-    from uffc_fast.inference.export import export as run
+    from uffc_fast.export.files import check_target
+    from uffc_fast.export.files import export as run
     from uffc_fast.weights.sources import locate
 
     source = locate(model)

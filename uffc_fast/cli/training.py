@@ -121,8 +121,8 @@ def plan(
     precision: Precision = None,
 ) -> None:
     """Predict the memory of a training step, with no GPU and no downloads."""
-    from uffc_fast.training import idle, planning, resolve
-    from uffc_fast.training.allocator import GIB
+    from uffc_fast.training import idle, resolve
+    from uffc_fast.training.memory import GIB, planner_for
 
     flags = _overrides(
         set_, preset=preset, size=size, batch=batch, memory=memory, precision=precision
@@ -130,7 +130,7 @@ def plan(
     settings = resolve.from_scratch(resolve.requested(None, config, flags))
     idle.check(settings, flags)
     precision = "bfloat16" if settings.precision == "auto" else settings.precision
-    found = planning.planner(settings, precision).fit((settings.memory or float("inf")) * GIB)
+    found = planner_for(settings, precision).fit((settings.memory or float("inf")) * GIB)
     print(
         f"{settings.preset}, {settings.size} px x {settings.batch}, {precision}:",
         found.savings.describe(),

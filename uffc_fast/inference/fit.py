@@ -16,8 +16,8 @@ from uffc_fast.console import progress
 from uffc_fast.data.batches import Batch
 from uffc_fast.hardware import pick_device
 from uffc_fast.inference import windows
-from uffc_fast.inference.runner import mirrored
 from uffc_fast.models.generator import Generator
+from uffc_fast.models.padding import mirrored
 from uffc_fast.settings import updated
 from uffc_fast.training import config as configs
 from uffc_fast.training import networks

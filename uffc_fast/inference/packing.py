@@ -10,8 +10,9 @@ from uffc_fast.models.blocks import FourierLayer
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.layers import ConvNormRelu, Upsample
 from uffc_fast.models.units import FourierUnit, UnbiasedFourierUnit
-from uffc_fast.ops.calling import is_plain
-from uffc_fast.ops.layers import Shift, is_plain_norm, window_of
+from uffc_fast.ops.batchnorm import FoldedNorm, is_fusible_norm
+from uffc_fast.ops.convolution import geometry_of
+from uffc_fast.ops.dispatch import is_unmodified
 
 _FOLDED = ("conv", "from_local", "global_to_local", "expand", "norm", "local_norm", "global_norm")
 
@@ -20,9 +21,9 @@ def can_pack(model: Generator) -> bool:
     """False if a hook, a parametrisation or a replaced layer would go astray in a packed copy."""
     for module in model.modules():
         layers = [child for name, child in module.named_children() if name in _FOLDED]
-        if not all(window_of(layer) or is_plain_norm(layer) for layer in layers):
+        if not all(geometry_of(layer) or is_fusible_norm(layer) for layer in layers):
             return False
-        if not is_plain(module, type(module)) or is_parametrized(module):
+        if not is_unmodified(module, type(module)) or is_parametrized(module):
             return False
     return True
 
@@ -40,7 +41,7 @@ def packed(model: Generator, dtype: torch.dtype) -> Generator:
         norm = getattr(owner, name)
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
         mean = norm.running_mean if offset is None else norm.running_mean - offset
-        setattr(owner, name, Shift((norm.bias - mean * scale).to(dtype)))
+        setattr(owner, name, FoldedNorm((norm.bias - mean * scale).to(dtype)))
         return scale[:, None, None, None]
 
     def rescale(conv: nn.Module, scale: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Running a generator on one picture of any size."""
 
 import threading
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -10,10 +10,9 @@ from uffc_fast.errors import InputError
 from uffc_fast.graphs import Graphed
 from uffc_fast.hardware import Precision, autocast, fastest_precision
 from uffc_fast.inference.packing import can_pack, packed
-from uffc_fast.models.config import MIN_SIDE, STRIDE
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.layers import evaluating
-from uffc_fast.ops import portable
+from uffc_fast.models.padding import mirrored
 
 # Pictures of one size before its graph is captured, which costs about as much as three more.
 _GRAPH_PATIENCE = 4
@@ -36,22 +35,6 @@ def choose_precision(model: Generator, device: torch.device, asked: str | None) 
             f"precision must be one of {', '.join(get_args(Precision))}, not {asked!r}"
         )
     return asked
-
-
-def padded_side(side: Any) -> Any:
-    """The least side of at least `side` that the generator takes; it may be symbolic."""
-    return STRIDE * torch.sym_max((side + STRIDE - 1) // STRIDE, MIN_SIDE // STRIDE)
-
-
-def mirrored(x: Tensor) -> Tensor:
-    """Extended to sides that the generator takes, by reflections that repeat the edge."""
-    for dim in (2, 3):
-        side = x.shape[dim]
-        if portable.is_exporting() or padded_side(side) != side:
-            place = torch.arange(padded_side(side), device=x.device)
-            place = place - place // (2 * side) * (2 * side)
-            x = x.index_select(dim, torch.minimum(place, 2 * side - 1 - place))
-    return x
 
 
 class Runner:

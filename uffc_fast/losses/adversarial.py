@@ -7,24 +7,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uffc_fast.losses.perceptual import squared_distance
-from uffc_fast.ops.primitives import wide
+from uffc_fast.ops.tensors import accumulation_dtype, upcast
 
 
 def _softplus(logits: Tensor) -> Tensor:
-    return F.softplus(logits.to(wide(logits.dtype)))
+    return F.softplus(upcast(logits))
+
+
+def _absolute_distance(a: Tensor, b: Tensor) -> Tensor:
+    return (a - b).abs().mean(dtype=accumulation_dtype(a.dtype))
 
 
 def generator_loss(fake_logits: Tensor) -> Tensor:
+    """The non-saturating loss: low where the discriminator takes the fakes for real."""
     return _softplus(-fake_logits).mean()
 
 
 def feature_matching(fake: Sequence[Tensor], real: Sequence[Tensor], squared: bool) -> Tensor:
-    distances = [
-        squared_distance(a, b.detach())
-        if squared
-        else (a - b.detach()).abs().mean(dtype=wide(a.dtype))
-        for a, b in zip(fake, real, strict=True)
-    ]
+    """The mean distance, `squared` or absolute, between the discriminator's activations."""
+    distance = squared_distance if squared else _absolute_distance
+    distances = [distance(a, b.detach()) for a, b in zip(fake, real, strict=True)]
     return torch.stack(distances).mean()
 
 
@@ -36,6 +38,7 @@ def discriminator_loss(real_logits: Tensor, fake_logits: Tensor, mask: Tensor) -
 
 
 def r1(real_logits: Tensor, real: Tensor) -> Tensor:
+    """The squared norm of the gradient of `real_logits` at each image of `real`, averaged."""
     (grad,) = torch.autograd.grad(
         real_logits, real, torch.ones_like(real_logits), create_graph=True
     )

@@ -1,7 +1,9 @@
-"""Terms that compare the features of a network that they do not train."""
+"""Terms that compare the features of a network that they do not train.
+
+Each takes the prediction `y` and the target `t`, both [B, 3, H, W], and returns a scalar.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,26 +11,27 @@ from torch import Tensor
 from uffc_fast.models.generator import Encoder
 from uffc_fast.models.mae import Mae, normalise
 from uffc_fast.models.resnet import FrozenResNet
-from uffc_fast.ops.calling import first_order
-from uffc_fast.ops.primitives import wide
+from uffc_fast.ops.dispatch import Context, first_order
+from uffc_fast.ops.tensors import accumulation_dtype
 
 
 class _MeanSquare(torch.autograd.Function):
     """Sums in float32 but keeps its input as it is; `mse_loss` would keep two float32 copies."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Context, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        return x.to(wide(x.dtype), copy=True).square_().mean()
+        return x.to(accumulation_dtype(x.dtype), copy=True).square_().mean()
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Context, grad: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
         return x * (grad * (2 / x.numel()))
 
 
 def squared_distance(a: Tensor, b: Tensor) -> Tensor:
+    """The mean squared difference, in float32 or wider."""
     return _MeanSquare.apply(a - b)
 
 
@@ -36,12 +39,14 @@ def _summed(features: Callable[[Tensor], Sequence[Tensor]], y: Tensor, t: Tensor
     with torch.no_grad():
         targets = list(features(t))
     ours = list(features(y))
-    return torch.stack(
-        [squared_distance(ours.pop(), targets.pop()) for _ in range(len(ours))]
-    ).sum()
+    distances = []
+    while ours:  # each pair is freed as soon as it has been compared
+        distances.append(squared_distance(ours.pop(), targets.pop()))
+    return torch.stack(distances).sum()
 
 
 def resnet(y: Tensor, t: Tensor, network: FrozenResNet) -> Tensor:
+    """The squared distances between the four stages' features, summed."""
     with torch.autocast(y.device.type, enabled=False):  # its weights are in the compute type
         return network.scale * _summed(lambda image: network(normalise(image)), y, t)
 
@@ -56,10 +61,11 @@ def mae(y: Tensor, t: Tensor, network: Mae) -> Tensor:
 def self_perceptual(y: Tensor, t: Tensor, encoder: Encoder) -> Tensor:
     """With the encoder's stored BatchNorm statistics, and no gradient for its weights."""
     frozen = {name: p.detach() for name, p in encoder.named_parameters()}
-    empty, modes = torch.zeros_like(t[:, :1]), {m: m.training for m in encoder.modules()}
+    no_hole = torch.zeros_like(t[:, :1])
+    modes = {module: module.training for module in encoder.modules()}
     encoder.eval()
     try:
-        return _summed(lambda x: torch.func.functional_call(encoder, frozen, (x, empty)), y, t)
+        return _summed(lambda x: torch.func.functional_call(encoder, frozen, (x, no_hole)), y, t)
     finally:
         for module, training in modes.items():
             module.training = training

@@ -1,4 +1,7 @@
-"""Terms that compare the images themselves."""
+"""Terms that compare the images themselves.
+
+Each takes the prediction `y` and the target `t`, both [B, 3, H, W], and returns a scalar.
+"""
 
 import math
 
@@ -8,14 +11,17 @@ from torch import Tensor
 
 
 def l1(y: Tensor, t: Tensor) -> Tensor:
+    """The mean absolute difference."""
     return (y - t).abs().mean()
 
 
 def l1_known(y: Tensor, t: Tensor, mask: Tensor) -> Tensor:
+    """`l1`, with the pixels where `mask` is 1 counted as right."""
     return ((1 - mask) * (y - t).abs()).mean()
 
 
 def frequency(y: Tensor, t: Tensor) -> Tensor:
+    """The mean magnitude of the orthonormal FFT of the difference."""
     return torch.fft.fft2(y - t, norm="ortho").abs().mean()
 
 

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from uffc_fast import ops
 from uffc_fast.models.config import STRIDE, ModelConfig
-from uffc_fast.models.layers import BatchNorm, Conv, ConvNormRelu
+from uffc_fast.models.layers import BatchNorm, ConvNormRelu, ReflectConv2d
 from uffc_fast.models.units import FourierUnit, UnbiasedFourierUnit
 from uffc_fast.ops import Activation
 
@@ -31,14 +31,16 @@ def _unit(channels: int, config: ModelConfig) -> nn.Module:
 
 
 class FourierLayer(nn.Module):
+    """LaMa's FFC layer: a local and a global stream, with a Fourier unit on the global one."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         local, global_ = self.widths = streams(config)
-        self.from_local = Conv(local, local + global_, 3)  # to local and to global, as one
-        self.global_to_local = Conv(global_, local, 3)
+        self.from_local = ReflectConv2d(local, local + global_, 3)  # to local and to global, as one
+        self.global_to_local = ReflectConv2d(global_, local, 3)
         self.reduce = ConvNormRelu(global_, global_ // 2, 1)
         self.unit = _unit(global_ // 2, config)
-        self.expand = Conv(global_ // 2, global_, 1)
+        self.expand = ReflectConv2d(global_ // 2, global_, 1)
         self.local_norm = BatchNorm(local)
         self.global_norm = BatchNorm(global_)
 
@@ -46,27 +48,36 @@ class FourierLayer(nn.Module):
         self,
         local: Tensor | Activation,
         global_: Tensor | Activation,
-        skips: tuple[Tensor | None, Tensor | None] = (None, None),
+        local_residual: Tensor | None = None,
+        global_residual: Tensor | None = None,
     ) -> tuple[Activation, Activation]:
+        """The new local and global streams, each plus its residual."""
         to_local, to_global = ops.convolve(local, self.from_local).split(self.widths, dim=1)
-        h = self.reduce(global_).value
+        reduced = self.reduce(global_).value
         to_local = ops.convolve(global_, self.global_to_local, plus=to_local)
-        new_local = ops.norm_relu(to_local, self.local_norm, skips[0])
-        to_global = ops.convolve(h + self.unit(h), self.expand, plus=to_global)
-        return new_local, ops.norm_relu(to_global, self.global_norm, skips[1])
+        new_local = ops.norm_relu(to_local, self.local_norm, local_residual)
+        to_global = ops.convolve(reduced + self.unit(reduced), self.expand, plus=to_global)
+        new_global = ops.norm_relu(to_global, self.global_norm, global_residual)
+        return new_local, new_global
 
 
 class FourierBlock(nn.Module):
+    """Two `FourierLayer`s and a residual, from the two streams to the two streams."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.first = FourierLayer(config)
         self.second = FourierLayer(config)
 
     def forward(self, local: Tensor, global_: Tensor) -> tuple[Tensor, ...]:
-        return tuple(x.value for x in self.second(*self.first(local, global_), (local, global_)))
+        hidden_local, hidden_global = self.first(local, global_)
+        new_local, new_global = self.second(hidden_local, hidden_global, local, global_)
+        return new_local.value, new_global.value
 
 
 class SpatialBlock(nn.Module):
+    """The baseline with no Fourier unit: two 3x3 convolutions and a residual, on one stream."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         (width,) = streams(config)
@@ -74,4 +85,5 @@ class SpatialBlock(nn.Module):
         self.second = ConvNormRelu(width, width, 3)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        return (self.second(self.first(x), x).value,)
+        hidden = self.first(x)
+        return (self.second(hidden, residual=x).value,)

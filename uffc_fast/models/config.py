@@ -15,6 +15,8 @@ MAE = "facebook/vit-mae-base"
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The `model` settings of docs/settings.md. A value out of range raises `InputError`."""
+
     unit: Literal["uffc", "ffc", "inflated-ffc", "spatial"] = "uffc"
     width: int = 64
     blocks: int = 9
@@ -47,6 +49,7 @@ class ModelConfig:
 
     @property
     def has_priors(self) -> bool:
+        """Whether the generator needs an MAE."""
         return self.prior_features or self.prior_attention > 0
 
 
@@ -65,6 +68,7 @@ PRESETS = {
 
 
 def preset(name: str) -> ModelConfig:
+    """The architecture of that name. Raises `InputError` if there is none."""
     if name not in PRESETS:
         raise InputError(
             f"unknown preset {name!r}; {suggestion(name, PRESETS)} There are {', '.join(PRESETS)}"

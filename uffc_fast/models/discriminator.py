@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from uffc_fast.ops.penalty import penalised_convolve
+from uffc_fast.ops import penalised_convolve
 
 
 class Discriminator(nn.Module):

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from uffc_fast.ops.primitives import wide
+from uffc_fast.ops.tensors import accumulation_dtype
 
 _EPS = 1e-6
 
 
 def equalize(output: Tensor, image: Tensor, mask: Tensor) -> Tensor:
     """Give each channel of `output` the mean and deviation that `image` has on known pixels."""
-    dtype = wide(output.dtype)
+    dtype = accumulation_dtype(output.dtype)
     known = 1 - mask.to(dtype)
     # With no pixel known both means are 0 and both variances _EPS, so nothing changes.
     weights = known / known.sum((2, 3), keepdim=True).clamp_min(_EPS)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,17 @@ from uffc_fast.errors import InputError
 from uffc_fast.models.blocks import FourierBlock, SpatialBlock, streams
 from uffc_fast.models.config import STRIDE, ModelConfig
 from uffc_fast.models.equalize import equalize
-from uffc_fast.models.layers import Conv, ConvNormRelu, Upsample
+from uffc_fast.models.layers import ConvNormRelu, ReflectConv2d, Upsample
 from uffc_fast.models.mae import Mae
-from uffc_fast.models.priors import Frozen, Priors
+from uffc_fast.models.priors import FrozenMae, Priors
 from uffc_fast.ops import Activation
+
+Result = TypeVar("Result")
 
 
 class Encoder(nn.Module):
+    """A 7x7 stem of `width` channels, and three halvings that each double them."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         down = [ConvNormRelu(width << i, 2 * width << i, 3, stride=2) for i in range(3)]
@@ -36,17 +40,24 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
+    """Three doublings, and a 7x7 head to RGB in [0, 1], which is at least float32."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.stages = nn.Sequential(*[Upsample(2 * width << i, width << i) for i in (2, 1, 0)])
-        self.head = Conv(width, 3, 7, bias=True)
+        self.head = ReflectConv2d(width, 3, 7, bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.sigmoid(ops.convolve(self.stages(x), self.head, widen=True).contiguous())
+        logits = ops.convolve(self.stages(x), self.head, widen=True)
+        return torch.sigmoid(logits.contiguous())
 
 
 class Generator(nn.Module):
-    """Images are [B, 3, H, W] in [0, 1]; masks are [B, 1, H, W], 1 in the hole."""
+    """The inpainting network that `config` describes.
+
+    Images are [B, 3, H, W] in [0, 1]; masks are [B, 1, H, W], 1 in the hole. H and W are multiples
+    of 8, and any other shape raises `InputError`.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -58,12 +69,17 @@ class Generator(nn.Module):
         self.blocks = nn.ModuleList(block(config) for _ in range(config.blocks))
         self.decoder = Decoder(config.width)
         self.priors = Priors(config) if config.has_priors else None
-        self.frozen = Frozen()
+        self.frozen = FrozenMae()
         # How many parts the backward pass runs again: blocks first, then the encoder, then the
         # decoder.
         self.recompute = 0
 
     def attach(self, mae: Mae) -> None:
+        """Take the priors from `mae`.
+
+        Raises:
+            InputError: its decoder has another width, or too few layers.
+        """
         config, theirs = self.config, mae.config
         if config.prior_attention > theirs.decoder_num_hidden_layers or (
             config.prior_features and config.mae_width != theirs.decoder_hidden_size
@@ -78,14 +94,16 @@ class Generator(nn.Module):
         self, image: Tensor, mask: Tensor, features: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """The bottleneck, and the prior feature that belongs to it."""
-        priors = (
-            []
-            if self.priors is None or features is None
-            else self.priors(features, image.shape[2:])
-        )
-        return self.encoder(image, mask, priors[:0:-1])[1], priors[0] if priors else None
+        if self.priors is None or features is None:
+            _, bottleneck = self.encoder(image, mask)
+            return bottleneck, None
+        _, _, height, width = image.shape
+        priors = self.priors(features, height, width)
+        _, bottleneck = self.encoder(image, mask, priors.stages)
+        return bottleneck, priors.bottleneck
 
-    def _run(self, rank: int, part: Callable[..., Any], *inputs: Any) -> Any:
+    def _run(self, rank: int, part: Callable[..., Result], *inputs: object) -> Result:
+        """`rank` is the part's place in the order of `recompute`."""
         if rank < self.recompute and torch.is_grad_enabled():
             return ops.recomputed(self, part, *inputs)
         return part(*inputs)
@@ -93,12 +111,13 @@ class Generator(nn.Module):
     def forward(self, image: Tensor, mask: Tensor) -> Tensor:
         """The network's raw output, before equalization and compositing."""
         _check(image, mask)
-        mask, features, attention = mask.to(image.dtype), None, None
+        mask = mask.to(image.dtype)
+        features = attention = None
         if self.priors is not None:
-            features, attention = self.frozen.look(image, mask, self.config)
+            features, attention = self.frozen.extract_priors(image, mask, self.config)
         x, prior = self._run(len(self.blocks), self._encode, image, mask, features)
         if self.priors is not None and attention is not None:
-            x = self.priors.attend(x, attention, 0)
+            x = self.priors.attend(x, attention, place=0)
         x = x if prior is None else x + prior
         parts = [
             part.contiguous(memory_format=torch.channels_last)
@@ -108,7 +127,7 @@ class Generator(nn.Module):
             parts = self._run(rank, block, *parts)
         x = torch.cat(parts, dim=1)
         if self.priors is not None and attention is not None:
-            x = self.priors.attend(x, attention, 1)
+            x = self.priors.attend(x, attention, place=1)
         return self._run(len(self.blocks) + 1, self.decoder, x)
 
     def predict(self, image: Tensor, mask: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ Module = TypeVar("Module", bound=nn.Module)
 COUNTER = "num_batches_tracked"
 
 
-class Conv(nn.Conv2d):
-    """Reflect-padded and channels-last. `ops.convolve` runs it on the fast path."""
+class ReflectConv2d(nn.Conv2d):
+    """A channels-last convolution with reflect padding. `ops.convolve` runs it on the fast path."""
 
     def __init__(
         self, inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = False
@@ -45,9 +45,11 @@ class BatchNorm(nn.BatchNorm2d):
 
 
 class ConvNormRelu(nn.Module):
+    """A convolution with no bias, BatchNorm and ReLU. A call may add a residual to that."""
+
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
         super().__init__()
-        self.conv = Conv(inputs, outputs, kernel, stride)
+        self.conv = ReflectConv2d(inputs, outputs, kernel, stride)
         self.norm = BatchNorm(outputs)
 
     def forward(self, x: Tensor | Activation, residual: Tensor | None = None) -> Activation:
@@ -55,9 +57,13 @@ class ConvNormRelu(nn.Module):
 
 
 class Upsample(nn.Module):
+    """A transposed convolution to twice the size, BatchNorm and ReLU."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv = nn.ConvTranspose2d(inputs, outputs, 3, 2, 1, output_padding=1)
+        self.conv = nn.ConvTranspose2d(
+            inputs, outputs, kernel_size=3, stride=2, padding=1, output_padding=1
+        )
         self.conv.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.norm = BatchNorm(outputs)
 

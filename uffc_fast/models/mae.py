@@ -40,10 +40,12 @@ def normalise(image: Tensor) -> Tensor:
 
 
 def denormalise(image: Tensor) -> Tensor:
+    """The inverse of `normalise`."""
     return torch.stack([image[:, i] * s + m for i, (m, s) in enumerate(_MOMENTS)], dim=1)
 
 
 def resize(image: Tensor) -> Tensor:
+    """[B, C, H, W] at 256 x 256, with antialiasing."""
     if tuple(image.shape[2:]) == (SIDE, SIDE):
         return image
     return F.interpolate(image, (SIDE, SIDE), mode="bilinear", antialias=True)
@@ -56,11 +58,13 @@ def patches(image: Tensor) -> Tensor:
 
 
 def unpatch(x: Tensor) -> Tensor:
+    """The inverse of `patches`, for three channels."""
     cut = x.reshape(-1, GRID, GRID, PATCH, PATCH, 3)
     return cut.permute(0, 5, 1, 3, 2, 4).reshape(-1, 3, SIDE, SIDE)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor | None = None) -> Tensor:
+    """Attention between [B, heads, tokens, width] tensors, to the tokens where `keys` is true."""
     if not q.is_cpu or q.dtype != torch.bfloat16:
         return F.scaled_dot_product_attention(q, k, v, keys)
     # At 257 tokens this is three times as fast as the CPU's fused bfloat16 kernel.
@@ -71,15 +75,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor | None = None) -> Tenso
 
 
 class Layer(nn.Module):
-    def __init__(self, width: int, heads: int, inner: int, eps: float) -> None:
+    """A transformer layer, with its normalisation before each half."""
+
+    def __init__(self, width: int, heads: int, mlp_width: int, eps: float) -> None:
         super().__init__()
         self.heads = heads
         self.attention_norm = nn.LayerNorm(width, eps)
         self.qkv = nn.Linear(width, 3 * width)
         self.project = nn.Linear(width, width)
         self.mlp_norm = nn.LayerNorm(width, eps)
-        self.expand = nn.Linear(width, inner)
-        self.reduce = nn.Linear(inner, width)
+        self.expand = nn.Linear(width, mlp_width)
+        self.reduce = nn.Linear(mlp_width, width)
 
     def split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [B, heads, tokens, width / heads]."""
@@ -87,6 +93,7 @@ class Layer(nn.Module):
         return qkv.permute(2, 0, 3, 1, 4).unbind()
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        """The rest of the layer, from its input `x` and the heads' outputs."""
         x = x + self.project(attended.transpose(1, 2).flatten(2))
         return x + self.reduce(F.gelu(self.expand(self.mlp_norm(x))))
 
@@ -96,10 +103,14 @@ class Layer(nn.Module):
 
 
 class Mae(nn.Module):
+    """The encoder and the decoder. Images are [B, 3, H, W] in [0, 1]."""
+
     def __init__(self, config: MaeConfig) -> None:
         super().__init__()
         self.config = c = config
         self.digest = ""  # set by whoever loads its weights
+        # Whether `priors` may count a mask's patches, on the CPU, to leave the hidden ones out.
+        self.drops_hidden_tokens = True
         width, narrow, eps = c.hidden_size, c.decoder_hidden_size, c.layer_norm_eps
         self.embed = nn.Linear(3 * PATCH * PATCH, width)
         self.class_token = nn.Parameter(torch.zeros(1, 1, width))
@@ -167,26 +178,24 @@ class Mae(nn.Module):
         The mask is resized with the image, so every patch that a hole's pixel would bleed into
         is hidden; and those pixels are zeroed before the resize.
         """
-        covered = patches(resize(mask))
-        hidden, inside = covered.amax(2) > 0, patches(resize(1 - mask)).amax(2) == 0
+        hidden = patches(resize(mask)).amax(2) > 0
+        inside = patches(resize(1 - mask)).amax(2) == 0  # wholly in the hole
         # Asking a GPU for the count would stall it, so there the hidden tokens ride along, masked.
-        countable = type(hidden) is Tensor and hidden.is_cpu and not torch.compiler.is_compiling()
+        countable = self.drops_hidden_tokens and hidden.is_cpu and not torch.compiler.is_compiling()
         visible = int((~hidden).sum(1).max()) if countable else None
         x = self._decoder_input(resize(torch.where(mask > 0, 0, image)), hidden, visible)
         removed = (inside & ~inside.all(1, keepdim=True))[:, None, None]
         removed = torch.where(removed, -torch.inf, 0.0)
         total = None
-        for depth, layer in enumerate(
-            self.decoder_layers[: None if features else attention_layers]
-        ):
+        layers = self.decoder_layers if features else self.decoder_layers[:attention_layers]
+        for depth, layer in enumerate(layers):
             assert isinstance(layer, Layer)
             q, k, v = layer.split_heads(x)
             if depth < attention_layers:
                 scores = (q[:, :, 1:] * q.shape[3] ** -0.5) @ k[:, :, 1:].transpose(2, 3)
-                mean = (
-                    scores.add_(removed.to(x.dtype)).softmax(3).mean(1).float() / attention_layers
-                )
-                total = mean if total is None else total + mean
+                weights = scores.add_(removed.to(x.dtype)).softmax(3)
+                share = weights.mean(1).float() / attention_layers
+                total = share if total is None else total + share
             x = layer.finish(x, attend(q, k, v))
         grid = self.decoder_norm(x)[:, 1:].unflatten(1, (GRID, GRID)).permute(0, 3, 1, 2)
         return grid if features else None, total

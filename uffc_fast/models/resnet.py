@@ -28,16 +28,19 @@ def _folded(state: State, conv: str, norm: str, stride: int = 1, dilation: int =
 
 
 class _Block(nn.Module):
-    def __init__(self, state: State, name: str, stride: int, dilations: tuple[int, int]) -> None:
-        """`dilations` are for the strided 3x3 convolution and for any that follows it."""
+    def __init__(
+        self, state: State, name: str, stride: int, first_dilation: int, dilation: int
+    ) -> None:
+        """`first_dilation` is the strided 3x3 convolution's; `dilation`, any later one's."""
         super().__init__()
-        bottleneck = f"{name}.conv3.weight" in state
-        first = (stride, dilations[0])
-        plan = [(1, 1), first, (1, 1)] if bottleneck else [first, (1, dilations[1])]
-        self.convs = nn.ModuleList(
-            _folded(state, f"{name}.conv{i}", f"{name}.bn{i}", *geometry)
-            for i, geometry in enumerate(plan, 1)
-        )
+
+        def conv(number: int, stride: int = 1, dilation: int = 1) -> nn.Conv2d:
+            return _folded(state, f"{name}.conv{number}", f"{name}.bn{number}", stride, dilation)
+
+        if f"{name}.conv3.weight" in state:  # a bottleneck
+            self.convs = nn.ModuleList([conv(1), conv(2, stride, first_dilation), conv(3)])
+        else:
+            self.convs = nn.ModuleList([conv(1, stride, first_dilation), conv(2, 1, dilation)])
         self.shortcut = None
         if f"{name}.downsample.0.weight" in state:
             self.shortcut = _folded(state, f"{name}.downsample.0", f"{name}.downsample.1", stride)
@@ -63,11 +66,11 @@ class FrozenResNet(nn.Module):
         self.stages = nn.ModuleList()
         before = 1
         for stage, (stride, dilation) in enumerate([(1, 1), (2, 1), (1, 2), (1, 4)], 1):
-            blocks = [_Block(state, f"layer{stage}.0", stride, (before, dilation))]
+            blocks = [_Block(state, f"layer{stage}.0", stride, before, dilation)]
             for i in itertools.count(1):
                 if f"layer{stage}.{i}.conv1.weight" not in state:
                     break
-                blocks.append(_Block(state, f"layer{stage}.{i}", 1, (dilation, dilation)))
+                blocks.append(_Block(state, f"layer{stage}.{i}", 1, dilation, dilation))
             self.stages.append(nn.Sequential(*blocks))
             before = dilation
 
@@ -77,7 +80,8 @@ class FrozenResNet(nn.Module):
         for conv in self.stem:
             assert isinstance(conv, nn.Conv2d)
             x = ops.frozen_convolve(x, conv)
-        x, features = F.max_pool2d(x, 3, 2, 1), []
+        x = F.max_pool2d(x, kernel_size=3, stride=2, padding=1)
+        features = []
         for stage in self.stages:
             x = stage(x)
             features.append(x)
@@ -89,23 +93,21 @@ def resnet50_shapes(width: int = 64, depths: tuple[int, ...] = (3, 4, 6, 3)) -> 
     state = {}
 
     def add(conv: str, norm: str, inputs: int, outputs: int, kernel: int) -> None:
-        state[f"{conv}.weight"] = torch.randn(outputs, inputs, kernel, kernel) / (
-            kernel * inputs**0.5
-        )
+        deviation = 1 / (kernel * inputs**0.5)
+        state[f"{conv}.weight"] = torch.randn(outputs, inputs, kernel, kernel) * deviation
         state.update({f"{norm}.{k}": torch.ones(outputs) for k in ("weight", "running_var")})
         state.update({f"{norm}.{k}": torch.zeros(outputs) for k in ("bias", "running_mean")})
 
     add("conv1", "bn1", 3, width, 7)
     inputs = width
     for stage, depth in enumerate(depths):
-        inner = width << stage
+        narrow = width << stage
         shortcut = f"layer{stage + 1}.0.downsample"
-        add(f"{shortcut}.0", f"{shortcut}.1", inputs, 4 * inner, 1)
+        add(f"{shortcut}.0", f"{shortcut}.1", inputs, 4 * narrow, 1)
         for block in range(depth):
             name = f"layer{stage + 1}.{block}"
-            for i, sizes in enumerate(
-                [(inputs, inner, 1), (inner, inner, 3), (inner, 4 * inner, 1)], 1
-            ):
-                add(f"{name}.conv{i}", f"{name}.bn{i}", *sizes)
-            inputs = 4 * inner
+            add(f"{name}.conv1", f"{name}.bn1", inputs, narrow, kernel=1)
+            add(f"{name}.conv2", f"{name}.bn2", narrow, narrow, kernel=3)
+            add(f"{name}.conv3", f"{name}.bn3", narrow, 4 * narrow, kernel=1)
+            inputs = 4 * narrow
     return state

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from uffc_fast import ops
 from uffc_fast.errors import InputError
-from uffc_fast.models.layers import BatchNorm, Conv
+from uffc_fast.models.layers import BatchNorm, ReflectConv2d
 
 # Our parameter names, and the UFFC authors'.
 ORIGINAL_KEYS = {
@@ -21,8 +21,14 @@ ORIGINAL_KEYS = {
 class UnbiasedFourierUnit(nn.Module):
     """[B, C, H, W] -> the same, for any H >= 3 and W >= 4.
 
-    The position map is stored for inputs of `size`, and resampled for others. The keyword
-    switches are the paper's ablations.
+    Args:
+        channels: C.
+        size: the height and width that the position map is stored for. It is resampled for others.
+        range_kernel: the side of the range transform: 3 as in the paper, or 1 as in its code.
+        range_transform, position_map, dynamic_skip, adaclip: the paper's ablations.
+
+    Raises:
+        InputError: a size is out of range, here or in a call.
     """
 
     def __init__(
@@ -37,40 +43,53 @@ class UnbiasedFourierUnit(nn.Module):
         adaclip: bool = True,
     ) -> None:
         super().__init__()
-        if channels < 1 or range_kernel not in (1, 3) or size[0] < 3 or size[1] < 4:
+        height, width = size
+        if channels < 1 or range_kernel not in (1, 3) or height < 3 or width < 4:
             raise InputError(
                 "the unit needs channels >= 1, size >= (3, 4) and range_kernel 1 or 3, "
                 f"not {channels}, {size} and {range_kernel}"
             )
-        shape = (2 * channels + position_map, 2 * channels)
-        self.position = (
-            nn.Parameter(torch.empty(size[0], size[1] // 2 + 1).uniform_())
-            if position_map
-            else None
-        )
-        self.range_weight = Conv(*shape, range_kernel if range_transform else 1).weight
-        self.inverse_weight = Conv(*shape, 3).weight if range_transform else None
+
+        def new_weight(kernel: int) -> Tensor:
+            return ReflectConv2d(2 * channels + position_map, 2 * channels, kernel).weight
+
+        self.position = nn.Parameter(torch.rand(height, width // 2 + 1)) if position_map else None
+        self.range_weight = new_weight(range_kernel if range_transform else 1)
+        self.inverse_weight = new_weight(3) if range_transform else None
         self.skip_logit = nn.Parameter(torch.zeros(())) if dynamic_skip else None
         self.adaclip = adaclip
 
     @classmethod
     def from_original(cls, state_dict: Mapping[str, Tensor]) -> "UnbiasedFourierUnit":
-        """From the authors' state dict, in its type and on its device."""
+        """The unit of the authors' state dict, in its type and on its device.
+
+        Raises:
+            InputError: a tensor is missing, or they do not fit together.
+        """
         if missing := [key for key in ORIGINAL_KEYS.values() if key not in state_dict]:
             raise InputError(f"not a UFFC unit's state dict: it lacks {', '.join(missing)}")
         state = {ours: state_dict[theirs] for ours, theirs in ORIGINAL_KEYS.items()}
         try:
-            (rows, columns), weight = state["position"].shape, state["range_weight"]
-            unit = cls(len(weight) // 2, (rows, 2 * columns - 2), weight.shape[-1]).to(weight)
+            rows, columns = state["position"].shape
+            weight = state["range_weight"]
+            size = (rows, 2 * columns - 2)
+            unit = cls(len(weight) // 2, size, range_kernel=weight.shape[-1]).to(weight)
             unit.load_state_dict(state)
         except (ValueError, RuntimeError) as error:
             raise InputError(f"the unit's tensors do not fit together: {error}") from error
         return unit
 
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.unbiased_unit(
-            x, self.position, self.range_weight, self.inverse_weight, self.skip_logit, self.adaclip
+    def weights(self) -> ops.UnitWeights:
+        """The parameters, as the operations take them."""
+        return ops.UnitWeights(
+            position=self.position,
+            range_weight=self.range_weight,
+            inverse_weight=self.inverse_weight,
+            skip_logit=self.skip_logit,
         )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.unbiased_unit(x, self.weights(), self.adaclip)
 
 
 class FourierUnit(nn.Module):
@@ -78,7 +97,7 @@ class FourierUnit(nn.Module):
 
     def __init__(self, channels: int, kernel: int = 1) -> None:
         super().__init__()
-        self.conv = Conv(2 * channels, 2 * channels, kernel)
+        self.conv = ReflectConv2d(2 * channels, 2 * channels, kernel)
         self.norm = BatchNorm(2 * channels)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -2,20 +2,25 @@
 
 from uffc_fast.ops.aggregate import aggregate
 from uffc_fast.ops.backends import use_backend
+from uffc_fast.ops.batchnorm import Activation, norm_relu, value
+from uffc_fast.ops.convolution import conv_norm_relu, convolve
 from uffc_fast.ops.ffc import ffc_unit
 from uffc_fast.ops.frozen import frozen_convolve
-from uffc_fast.ops.layers import Activation, conv_norm_relu, convolve, norm_relu, value
+from uffc_fast.ops.penalty import penalised_convolve
 from uffc_fast.ops.recompute import recomputed
-from uffc_fast.ops.unit import unbiased_unit
+from uffc_fast.ops.reference import UnitWeights
+from uffc_fast.ops.uffc import unbiased_unit
 
 __all__ = [
     "Activation",
+    "UnitWeights",
     "aggregate",
     "conv_norm_relu",
     "convolve",
     "ffc_unit",
     "frozen_convolve",
     "norm_relu",
+    "penalised_convolve",
     "recomputed",
     "unbiased_unit",
     "use_backend",

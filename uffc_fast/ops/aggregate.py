@@ -6,12 +6,24 @@ four shifts s. So the four shifted products merge into one with a 289x289 matrix
 of the arithmetic, and nothing is unfolded.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uffc_fast.ops import backends, portable, reference
-from uffc_fast.ops.calling import compute_dtype
+from uffc_fast.ops import reference
+from uffc_fast.ops.dispatch import uses_reference
+from uffc_fast.ops.tensors import compute_dtype
+
+
+class _Cells(NamedTuple):
+    """How one axis is cut."""
+
+    pixels: Tensor  # [cells, length]: the pixel at each place of each cell
+    cell: Tensor  # of each pixel
+    place: Tensor  # of each pixel in its cell
+    length: int  # of a cell
 
 
 def _between_cells(attention: Tensor, grid: int) -> Tensor:
@@ -21,26 +33,33 @@ def _between_cells(attention: Tensor, grid: int) -> Tensor:
     return both.reshape(-1, (grid + 1) ** 2, (grid + 1) ** 2)
 
 
-def _cell_order(size: int, grid: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Along one axis: the pixel at each place of each cell, and each pixel's cell and place."""
-    step = size // grid
-    pixels = torch.arange(-(step // 2), size + step // 2, device=device).clamp(0, size - 1)
-    padded = torch.arange(size, device=device) + step // 2
-    return pixels.view(grid + 1, step), padded // step, padded - padded // step * step
+def _cut(size: int, grid: int, device: torch.device) -> _Cells:
+    length = size // grid
+    pixels = torch.arange(-(length // 2), size + length // 2, device=device).clamp(0, size - 1)
+    padded = torch.arange(size, device=device) + length // 2
+    cell = padded // length
+    return _Cells(pixels.view(grid + 1, length), cell, padded - cell * length, length)
 
 
 def aggregate(x: Tensor, attention: Tensor) -> Tensor:
-    """`x` is [B, C, H, W], each side an even multiple of the grid's; `attention` [B, n, n]."""
-    if backends.current() == "reference" and not portable.is_exporting():
+    """Mix the overlapping patches of `x` by `attention`.
+
+    Args:
+        x: [B, C, H, W], each side an even multiple of the grid's.
+        attention: [B, n, n], between the n patches of a square grid.
+
+    Returns:
+        A tensor of the shape of `x`, in the compute type.
+    """
+    if uses_reference(compiler_fuses=False):
         return reference.aggregate(x, attention)
     batch, channels, height, width = x.shape
     grid, dtype = round(attention.shape[1] ** 0.5), compute_dtype(x)
-    rows, row_cell, row_place = _cell_order(height, grid, x.device)
-    columns, column_cell, column_place = _cell_order(width, grid, x.device)
+    rows, columns = _cut(height, grid, x.device), _cut(width, grid, x.device)
     # One gather pads and cuts; another puts the cells back and crops.
-    to_cells = rows[:, None, :, None] * width + columns[None, :, None, :]
-    to_image = (row_cell[:, None] * (grid + 1) + column_cell) * rows.shape[1] + row_place[:, None]
-    to_image = to_image * columns.shape[1] + column_place
+    to_cells = rows.pixels[:, None, :, None] * width + columns.pixels[None, :, None, :]
+    cell = rows.cell[:, None] * (grid + 1) + columns.cell
+    to_image = (cell * rows.length + rows.place[:, None]) * columns.length + columns.place
     pixels = x.to(dtype).permute(0, 2, 3, 1).reshape(batch, -1, channels)
     cells = pixels.index_select(1, to_cells.flatten()).view(batch, (grid + 1) ** 2, -1)
     mixed = torch.bmm(_between_cells(attention, grid).to(dtype), cells).view(batch, -1, channels)

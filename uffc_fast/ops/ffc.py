@@ -1,64 +1,71 @@
 """LaMa's Fourier unit, on the same primitives as the unbiased one."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from uffc_fast.ops import backends, reference
-from uffc_fast.ops.calling import compute_dtype, first_order, opaque, spectrum_unit
-from uffc_fast.ops.layers import Shift, convolve, is_plain_norm, norm_relu, window_of
-from uffc_fast.ops.primitives import nchw, nhwc
+from uffc_fast.ops.batchnorm import FoldedNorm, is_fusible_norm, norm_relu
+from uffc_fast.ops.convolution import convolve, geometry_of
+from uffc_fast.ops.dispatch import Context, custom_op, first_order, uses_reference
+from uffc_fast.ops.tensors import compute_dtype, nchw, nhwc, spectrum_divisor
 
 
-@opaque
-def _transform(
-    backend: str,
-    x: Tensor,
-    inverse: bool,
-    width: int,
-    dtype: torch.dtype,
-    scale: float,
-    adjoint: bool,
+@custom_op
+def _spectrum(backend: str, x: Tensor, dtype: torch.dtype, scale: float, adjoint: bool) -> Tensor:
+    return backends.primitives(x, backend).spectrum(x, dtype, scale, adjoint)
+
+
+@custom_op
+def _image(
+    backend: str, spectrum: Tensor, width: int, dtype: torch.dtype, scale: float, adjoint: bool
 ) -> Tensor:
-    p = backends.primitives(backend, x)
-    if inverse:
-        return p.image(x, width, dtype, scale, 0.5 if adjoint else 1.0)
-    return p.spectrum(x, dtype, scale, 2.0 if adjoint else 1.0)
+    return backends.primitives(spectrum, backend).image(spectrum, width, dtype, scale, adjoint)
 
 
-class _Transform(torch.autograd.Function):
-    """Either real FFT. Each one's backward is the other, with its inner columns reweighted."""
-
+class _Spectrum(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        inverse: bool,
-        width: int,
-        dtype: torch.dtype,
-        scale: float,
-    ) -> Tensor:
-        ctx.backend, ctx.adjoint = (
-            backends.current(),
-            (not inverse, width, x.dtype, scale, True),
-        )
-        return _transform(ctx.backend, x, inverse, width, dtype, scale, False).detach()
+    def forward(ctx: Context, x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+        ctx.backend = backends.current()
+        ctx.width, ctx.dtype, ctx.scale = x.shape[2], x.dtype, scale
+        return _spectrum(ctx.backend, x, dtype, scale, adjoint=False).detach()
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x = _transform(ctx.backend, grad.contiguous(), *ctx.adjoint)
-        return grad_x, None, None, None, None
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = grad.contiguous()
+        return _image(ctx.backend, grad, ctx.width, ctx.dtype, ctx.scale, adjoint=True), None, None
 
 
-def ffc_unit(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d | Shift) -> Tensor:
-    if not isinstance(norm, Shift):
-        fast = torch.compiler.is_compiling() or (window_of(conv) and is_plain_norm(norm))
-        if backends.current() == "reference" or not fast or conv.bias is not None:
+class _Image(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Context, spectrum: Tensor, width: int, dtype: torch.dtype, scale: float
+    ) -> Tensor:
+        ctx.backend = backends.current()
+        ctx.dtype, ctx.scale = spectrum.dtype, scale
+        return _image(ctx.backend, spectrum, width, dtype, scale, adjoint=False).detach()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = grad.contiguous()
+        return _spectrum(ctx.backend, grad, ctx.dtype, ctx.scale, adjoint=True), None, None, None
+
+
+def _are_unmodified(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> bool:
+    """Whether nothing would see that the spectrum is divided. A compiler traces any hook."""
+    fusible = torch.compiler.is_compiling() or (geometry_of(conv) and is_fusible_norm(norm))
+    return bool(fusible) and conv.bias is None
+
+
+def ffc_unit(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d | FoldedNorm) -> Tensor:
+    """The inverse FFT of ReLU(norm(conv(the FFT of `x`))), from [B, C, H, W] to the same."""
+    if not isinstance(norm, FoldedNorm):  # noqa: SIM102 (the reference has no folded form)
+        if uses_reference(compiler_fuses=False) or not _are_unmodified(conv, norm):
             return reference.ffc_unit(x, conv, norm)
-    dtype, width = compute_dtype(x), x.shape[3]
-    unit = spectrum_unit(dtype, x.shape[2], width)
-    spectrum = nchw(_Transform.apply(nhwc(x), False, width, dtype, 1 / unit))
-    y = norm_relu(convolve(spectrum, conv), norm, unit=unit).value
-    return nchw(_Transform.apply(nhwc(y), True, width, x.dtype, unit))
+    _, _, height, width = x.shape
+    dtype = compute_dtype(x)
+    divisor = spectrum_divisor(dtype, height, width)
+    spectrum = nchw(_Spectrum.apply(nhwc(x), dtype, 1 / divisor))
+    y = norm_relu(convolve(spectrum, conv), norm, divisor=divisor).value
+    return nchw(_Image.apply(nhwc(y), width, x.dtype, divisor))

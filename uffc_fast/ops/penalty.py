@@ -6,27 +6,28 @@ input's gradient is a transposed convolution that autograd records like any othe
 pass is an ordinary convolution and an ordinary weight gradient.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uffc_fast.ops.calling import compute_dtype
-from uffc_fast.ops.torch_convolution import input_gradient
+from uffc_fast.ops.dispatch import Context
+from uffc_fast.ops.frozen import input_gradient
+from uffc_fast.ops.tensors import compute_dtype
 
 
 class _PathToInput(torch.autograd.Function):
     """Zeros that have the convolution's gradient with respect to `x`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, conv: nn.Conv2d, shape: torch.Size) -> Tensor:
+    def forward(
+        ctx: Context, x: Tensor, weight: Tensor, conv: nn.Conv2d, shape: torch.Size
+    ) -> Tensor:
         ctx.save_for_backward(weight)
         ctx.conv, ctx.size = conv, x.shape[2:]
         return x.new_zeros(()).expand(shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (weight,) = ctx.saved_tensors
         return input_gradient(grad, weight, ctx.conv, ctx.size), None, None, None
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -10,8 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from uffc_fast.ops import backends
 
+Result = TypeVar("Result")
 
-def recomputed(module: nn.Module, part: Callable[..., Any], *inputs: Any) -> Any:
+
+def recomputed(module: nn.Module, part: Callable[..., Result], *inputs: object) -> Result:
     """`part(*inputs)`, run again in the backward pass without moving `module`'s statistics."""
     backend = backends.current()
 

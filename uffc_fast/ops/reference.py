@@ -3,31 +3,23 @@
 Under autocast only the convolutions run in half precision. Nothing here is tuned.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uffc_fast.ops import portable
-from uffc_fast.ops.primitives import CLIP_MARGIN, Window, wide
+from uffc_fast.ops.backends.protocol import CLIP_MARGIN
+from uffc_fast.ops.tensors import accumulation_dtype, upcast
 
 
-def convolve(x: Tensor, weight: Tensor, window: Window) -> Tensor:
-    pad = window.padding(weight)
-    if pad:
-        x = F.pad(x, (pad,) * 4, mode="reflect")
-    return F.conv2d(x, weight, stride=window.stride, dilation=window.dilation)
+class UnitWeights(NamedTuple):
+    """The parameters of an unbiased unit of C channels. An ablation leaves one out."""
 
-
-def norm_relu(x: Tensor, norm: nn.BatchNorm2d) -> Tensor:
-    return F.relu(norm(x))
-
-
-def _spectrum(x: Tensor) -> Tensor:
-    """[B, C, H, W] -> [B, 2C, H, W // 2 + 1], real and imaginary parts interleaved."""
-    if portable.is_exporting():
-        return portable.spectrum(x)
-    s = torch.fft.rfft2(x.to(wide(x.dtype)), norm="ortho")
-    return torch.stack((s.real, s.imag), dim=2).flatten(1, 2)
+    position: Tensor | None  # [H, W // 2 + 1]
+    range_weight: Tensor  # [2C, 2C + 1, k, k]; without a position map, [2C, 2C, k, k]
+    inverse_weight: Tensor | None  # the same, 3x3
+    skip_logit: Tensor | None  # a scalar
 
 
 def hermitian(pairs: Tensor, width: int) -> Tensor:
@@ -35,63 +27,87 @@ def hermitian(pairs: Tensor, width: int) -> Tensor:
 
     cuFFT's result is undefined otherwise.
     """
-    projected = pairs.to(wide(pairs.dtype), copy=True)
+    projected = pairs.to(accumulation_dtype(pairs.dtype), copy=True)
     for column in (0, -1) if width % 2 == 0 else (0,):
-        values = pairs[..., column].to(projected.dtype)
+        values = upcast(pairs[..., column])
         real, imaginary = values.flip(-1).roll(1, -1).unbind(2)
         projected[..., column] = (values + torch.stack((real, -imaginary), dim=2)) / 2
     return projected
 
 
-def _image(spectrum: Tensor, size: torch.Size) -> Tensor:
-    if portable.is_exporting():
-        return portable.image(spectrum, size)
-    pairs = spectrum.unflatten(1, (-1, 2))
-    pairs = pairs.to(wide(pairs.dtype)) if pairs.is_cpu else hermitian(pairs, size[1])
-    return torch.fft.irfft2(torch.complex(pairs[:, :, 0], pairs[:, :, 1]), s=size, norm="ortho")
+class Fourier:
+    """The steps of a unit that not every runtime has. An exporter replaces them."""
+
+    def spectrum(self, x: Tensor) -> Tensor:
+        """[B, C, H, W] -> [B, 2C, H, W // 2 + 1], real and imaginary parts interleaved."""
+        bins = torch.fft.rfft2(upcast(x), norm="ortho")
+        return torch.stack((bins.real, bins.imag), dim=2).flatten(1, 2)
+
+    def image(self, spectrum: Tensor, height: int, width: int) -> Tensor:
+        """The inverse of `spectrum`."""
+        pairs = spectrum.unflatten(1, (-1, 2))
+        pairs = upcast(pairs) if pairs.is_cpu else hermitian(pairs, width)
+        bins = torch.complex(pairs[:, :, 0], pairs[:, :, 1])
+        return torch.fft.irfft2(bins, s=(height, width), norm="ortho")
+
+    def roll_rows(self, x: Tensor, shift: int) -> Tensor:
+        """`x` rolled along its last axis but one."""
+        return torch.roll(x, shift, -2)
 
 
-def _append(spectrum: Tensor, position: Tensor | None) -> Tensor:
-    if position is None:
-        return spectrum
-    plane = position.to(spectrum.dtype).expand(spectrum.shape[0], 1, -1, -1)
-    return torch.cat((spectrum, plane), dim=1)
+_FFT = Fourier()
 
 
-def unbiased_unit(
-    x: Tensor,
-    position: Tensor | None,
-    range_weight: Tensor,
-    inverse_weight: Tensor | None,
-    skip_logit: Tensor | None,
-    clip: bool,
-) -> Tensor:
-    s = _spectrum(x)
-    y = F.relu(convolve(_append(s, position), range_weight, Window()))
-    if inverse_weight is not None:
-        half, roll = (
-            x.shape[-2] // 2,
-            portable.roll if portable.is_exporting() else torch.roll,
-        )
-        rolled = None if position is None else roll(position, half, -2)
-        y = convolve(_append(roll(y, half, -2), rolled), inverse_weight, Window(dilation=2))
-        y = roll(y, -half, -2)
-    if skip_logit is not None:
-        skip = torch.sigmoid(skip_logit)
-        y = skip * s + (1 - skip) * y.to(s.dtype)
-    z = _image(y, x.shape[-2:])
+def _convolve(spectrum: Tensor, position: Tensor | None, weight: Tensor, dilation: int) -> Tensor:
+    """Reflect-padded, with the position map as one more channel."""
+    if position is not None:
+        plane = position.to(spectrum.dtype).expand(spectrum.shape[0], 1, -1, -1)
+        spectrum = torch.cat((spectrum, plane), dim=1)
+    if pad := weight.shape[-1] // 2 * dilation:
+        spectrum = F.pad(spectrum, (pad,) * 4, mode="reflect")
+    return F.conv2d(spectrum, weight, dilation=dilation)
+
+
+def _adaclip(z: Tensor, x: Tensor) -> Tensor:
+    """`z` with the mean of `x`, and clipped to a little more than its range."""
+    x, dims = x.to(z.dtype), (1, 2, 3)
+    z = z - z.mean(dims, keepdim=True) + x.mean(dims, keepdim=True)
+    low = x.detach().amin(dims, keepdim=True) - CLIP_MARGIN
+    high = x.detach().amax(dims, keepdim=True) + CLIP_MARGIN
+    return z.clamp(low, high)
+
+
+def unbiased_unit(x: Tensor, weights: UnitWeights, clip: bool, fourier: Fourier = _FFT) -> Tensor:
+    """UFFC's unit on [B, C, H, W]. The position map is already of that size."""
+    _, _, height, width = x.shape
+    position = weights.position
+    spectrum = fourier.spectrum(x)
+    y = F.relu(_convolve(spectrum, position, weights.range_weight, dilation=1))
+    if weights.inverse_weight is not None:
+        y = fourier.roll_rows(y, height // 2)
+        if position is not None:
+            position = fourier.roll_rows(position, height // 2)
+        y = _convolve(y, position, weights.inverse_weight, dilation=2)
+        y = fourier.roll_rows(y, -(height // 2))
+    if weights.skip_logit is not None:
+        skip = torch.sigmoid(weights.skip_logit)
+        y = skip * spectrum + (1 - skip) * y.to(spectrum.dtype)
+    z = fourier.image(y, height, width)
     if clip:
-        image, dims = x.to(z.dtype), (1, 2, 3)
-        z = z - z.mean(dims, keepdim=True) + image.mean(dims, keepdim=True)
-        low = image.detach().amin(dims, keepdim=True) - CLIP_MARGIN
-        high = image.detach().amax(dims, keepdim=True) + CLIP_MARGIN
-        z = z.clamp(low, high)
+        z = _adaclip(z, x)
     return z.to(x.dtype)
 
 
-def ffc_unit(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> Tensor:
-    y = norm_relu(conv(_spectrum(x)), norm)
-    return _image(y, x.shape[-2:]).to(x.dtype)
+def norm_relu(x: Tensor, norm: nn.BatchNorm2d) -> Tensor:
+    """ReLU(norm(x))."""
+    return F.relu(norm(x))
+
+
+def ffc_unit(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d, fourier: Fourier = _FFT) -> Tensor:
+    """LaMa's unit on [B, C, H, W]."""
+    _, _, height, width = x.shape
+    y = norm_relu(conv(fourier.spectrum(x)), norm)
+    return fourier.image(y, height, width).to(x.dtype)
 
 
 def aggregate(x: Tensor, attention: Tensor) -> Tensor:
@@ -100,8 +116,8 @@ def aggregate(x: Tensor, attention: Tensor) -> Tensor:
     grid = round(attention.shape[1] ** 0.5)
     rows, columns = height // grid, width // grid
     padded = F.pad(x, (columns // 2, columns // 2, rows // 2, rows // 2), mode="replicate")
-    cut = F.unfold(padded, (2 * rows, 2 * columns), stride=(rows, columns))
-    filters = cut.transpose(1, 2).reshape(-1, channels, 2 * rows, 2 * columns)
+    patches = F.unfold(padded, (2 * rows, 2 * columns), stride=(rows, columns))
+    filters = patches.transpose(1, 2).reshape(-1, channels, 2 * rows, 2 * columns)
     weights = attention.to(x.dtype).transpose(1, 2).reshape(1, -1, grid, grid)
     out = F.conv_transpose2d(
         weights, filters, stride=(rows, columns), padding=(rows // 2, columns // 2), groups=batch

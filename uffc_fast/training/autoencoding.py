@@ -15,9 +15,9 @@ from uffc_fast.models.config import MAE
 from uffc_fast.models.mae import GRID, PATCH, SIDE, Mae, denormalise, normalise, patches, unpatch
 from uffc_fast.settings import updated
 from uffc_fast.training import checkpoint, distributed, idle, resolve
-from uffc_fast.training.allocator import Budget
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.learner import Learner
+from uffc_fast.training.memory.allocator import Budget
 from uffc_fast.training.run import Place, launch, prepare, resuming
 from uffc_fast.training.stepper import Stepper
 from uffc_fast.weights.pretrained import load_mae, save_mae

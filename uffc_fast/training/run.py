@@ -16,7 +16,6 @@ from uffc_fast.models.generator import Generator
 from uffc_fast.ops import backends
 from uffc_fast.settings import updated
 from uffc_fast.training import (
-    allocator,
     checkpoint,
     distributed,
     idle,
@@ -24,17 +23,17 @@ from uffc_fast.training import (
     memory,
     migration,
     networks,
-    planning,
     resolve,
     schedule,
     validation,
 )
-from uffc_fast.training.allocator import GIB, Budget
 from uffc_fast.training.checkpoint import Checkpoint, Position
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.feed import Feed
 from uffc_fast.training.inpainting import Inpainting, Networks
 from uffc_fast.training.learner import Learner
+from uffc_fast.training.memory import allocator
+from uffc_fast.training.memory.allocator import GIB, Budget
 from uffc_fast.training.stepper import Stepper
 from uffc_fast.weights import tensors
 from uffc_fast.weights.models import discriminator_from, generator_from
@@ -71,7 +70,7 @@ def _choose_savings(config: TrainConfig, device: torch.device, budget: Budget) -
     need, rung = memory.ceiling(config), 0
     if 2 * need > budget.bytes:
         precision = fastest_precision(device) if config.precision == "auto" else config.precision
-        plan = planning.planner(config, precision, budget.margin).fit(budget.bytes)
+        plan = memory.planner_for(config, precision, budget.margin).fit(budget.bytes)
         need, rung = plan.total, memory.ladder(config).index(plan.savings)
         if rung:
             _log.warning("To fit in %.1f GiB: %s.", budget.bytes / GIB, plan.savings.describe())

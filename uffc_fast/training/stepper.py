@@ -10,8 +10,9 @@ from uffc_fast.data.batches import Batch
 from uffc_fast.errors import NoRoomError
 from uffc_fast.graphs import Graphed
 from uffc_fast.hardware import is_out_of_memory
-from uffc_fast.training import allocator, distributed
+from uffc_fast.training import distributed
 from uffc_fast.training.learner import Learner, Savings
+from uffc_fast.training.memory import allocator
 
 _log = logging.getLogger("uffc_fast")
 

@@ -19,6 +19,8 @@ FRAGMENTED_MARGIN = 0.35
 
 _SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _PROBE_BYTES = 1 << 25
+# Expandable segments grow by pages of 20 MiB, and so can pass the cap by one at either end.
+_OVERSHOOT = 40 * 2**20
 
 
 class Budget(NamedTuple):
@@ -92,7 +94,7 @@ def limited(device: torch.device, gib: float | None) -> Iterator[Budget]:
     # The context exists by now, and is about half of RUNTIME.
     budget = min(asked, free + cached + RUNTIME / 2, total, fraction * total - others + RUNTIME)
     with _expandable_segments(device) as expandable:
-        cap = max(0.0, budget - RUNTIME) + others
+        cap = max(0.0, budget - RUNTIME - _OVERSHOOT) + others
         torch.cuda.set_per_process_memory_fraction(min(fraction, cap / total), device)
         try:
             yield Budget(budget, MARGIN if expandable else FRAGMENTED_MARGIN)

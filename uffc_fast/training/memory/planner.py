@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from uffc_fast.data.batches import Batch
 from uffc_fast.errors import InputError
 from uffc_fast.models.config import MIN_SIDE
 from uffc_fast.ops import backends
-from uffc_fast.ops.tally import Remembered, Tally
-from uffc_fast.training.allocator import GIB, MARGIN, RUNTIME
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.learner import Learner, Savings
+from uffc_fast.training.memory.allocator import GIB, MARGIN, RUNTIME
+from uffc_fast.training.memory.tally import MemoizedPrimitives, Tally
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Planner:
         with self._mode:
             learner.device, learner.scale = torch.device("cpu"), torch.ones(())
         self._tally = Tally()
-        self._primitives: Any = Remembered(self._tally)
+        self._primitives: Any = MemoizedPrimitives(self._tally)
         self.predict = functools.cache(self._predict)
 
     def _predict(self, savings: Savings, size: int, batch: int) -> Plan:
@@ -72,7 +72,9 @@ class Planner:
         networks = list(learner.networks.values())
         literal = self.config.backend == "reference"
         backend = (
-            backends.use_backend("reference") if literal else backends.standing_in(self._primitives)
+            backends.use_backend("reference")
+            if literal
+            else backends.substituted(self._primitives, FakeTensor)
         )
         with self._mode, backend, tally:
             fake = Batch(torch.empty(batch, 3, size, size), torch.empty(batch, 1, size, size))

@@ -11,13 +11,13 @@ from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.mae import Mae, MaeConfig
 from uffc_fast.models.resnet import FrozenResNet, resnet50_shapes
-from uffc_fast.training.allocator import MARGIN
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.inpainting import Inpainting, Networks
-from uffc_fast.training.memory import Planner
+from uffc_fast.training.memory.allocator import MARGIN
+from uffc_fast.training.memory.planner import Planner
 
 
-def stand_ins(config: TrainConfig) -> Networks:
+def stand_in_networks(config: TrainConfig) -> Networks:
     """Networks of the default shapes. The frozen ones are random: fit to measure, not to train."""
     loss, generator = config.loss, Generator(config.model)
     width, layers = config.model.mae_width, max(8, config.model.prior_attention)
@@ -42,8 +42,13 @@ class _Rehearsal(Inpainting):
         return itertools.islice(super().slices(count, length), min(self.savings.splits, 2))
 
 
-def planner(config: TrainConfig, precision: str, margin: float = MARGIN) -> Planner:
+def planner_for(config: TrainConfig, precision: str, margin: float = MARGIN) -> Planner:
     settled = replace(config, precision=precision)  # type: ignore[arg-type]
-    return Planner(
-        config, lambda: _Rehearsal(settled, torch.device("meta"), stand_ins(config)), margin
-    )
+
+    def make() -> _Rehearsal:
+        networks = stand_in_networks(config)
+        if networks.mae is not None:
+            networks.mae.drops_hidden_tokens = False  # a fake mask has no patches to count
+        return _Rehearsal(settled, torch.device("meta"), networks)
+
+    return Planner(config, make, margin)

@@ -7,12 +7,14 @@ import torch
 
 from uffc_fast import __version__, cards
 from uffc_fast.hardware import describe, fastest_precision
-from uffc_fast.ops import backends
-from uffc_fast.ops.auto import TRY_AFTER
-from uffc_fast.ops.verdicts import Verdicts
+from uffc_fast.ops.backends.auto import TRY_AFTER
+from uffc_fast.ops.backends.availability import why_unavailable
+from uffc_fast.ops.backends.selection import KERNEL_BACKENDS
+from uffc_fast.ops.backends.verdicts import Verdicts
 
 
 def machine(device: torch.device) -> dict[str, str]:
+    """The versions of the libraries and the name of `device`, which go with any measurement."""
     triton = next((d.version for d in importlib.metadata.distributions(name="triton")), "none")
     return {
         "versions": f"uffc-fast {__version__}, Python {platform.python_version()}, "
@@ -22,13 +24,14 @@ def machine(device: torch.device) -> dict[str, str]:
 
 
 def diagnose(device: torch.device) -> dict[str, str]:
+    """The rows of `uffc doctor`: which back ends run on `device`, and what `auto` has chosen."""
     found = machine(device) | {"training precision": fastest_precision(device)}
     if fault := cards.fault():
         found["NVIDIA card"] = fault
     found |= dict.fromkeys(("reference", "torch"), "can run")
-    obstacles = {name: backends.obstacle(name, device) for name in backends.KERNEL_BACKENDS}
-    found |= {name: f"cannot run: {why}" if why else "can run" for name, why in obstacles.items()}
-    if device.type != "cuda" or all(obstacles.values()):
+    reasons = {name: why_unavailable(name, device) for name in KERNEL_BACKENDS}
+    found |= {name: f"cannot run: {why}" if why else "can run" for name, why in reasons.items()}
+    if device.type != "cuda" or all(reasons.values()):
         return found | {"auto": "uses torch, since no kernel runs natively on this device"}
     verdicts = Verdicts.of(device)
     found["auto"] = (

@@ -8,15 +8,16 @@ import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from uffc_fast.hardware import is_out_of_memory
-from uffc_fast.ops.primitives import allows_tf32
+from uffc_fast.ops.backends.call import Call
+from uffc_fast.ops.backends.torch import TORCH
+from uffc_fast.ops.tensors import allows_tf32
 
-Call = Callable[..., Any]
+DISAGREED = "disagreed"
 
 # A kernel must be this much faster, so that timing noise does not pick the slower one.
 _MARGIN = 0.97
@@ -37,15 +38,17 @@ class Outcome:
 
     @property
     def winner(self) -> str:
+        """The fastest, if it is clearly faster than `torch`."""
         fastest = min(self.seconds, key=self.seconds.__getitem__)
         return fastest if self.seconds[fastest] < _MARGIN * self.seconds["torch"] else "torch"
 
     def describe(self) -> str:
+        """Every time and fault, in one line."""
         times = [f"{name} {seconds * 1e6:.0f} us" for name, seconds in self.seconds.items()]
         return "; ".join(times + [f"{name} {fault}" for name, fault in self.faults.items()])
 
 
-def device_seconds(call: Callable[[], Any], device: torch.device) -> float:
+def device_seconds(call: Callable[[], object], device: torch.device) -> float:
     """The time that a card spends on `call`, without the time that Python takes to launch it.
 
     The card is made to spin until all the launches are queued, and so runs them back to back, as a
@@ -73,8 +76,10 @@ def device_seconds(call: Callable[[], Any], device: torch.device) -> float:
     return min(samples)
 
 
-def _tensors(result: Any) -> list[Tensor]:
-    return [t for t in (result if isinstance(result, tuple) else (result,)) if t is not None]
+def _tensors(result: Tensor | tuple[Tensor | None, ...]) -> list[Tensor]:
+    if isinstance(result, Tensor):
+        return [result]
+    return [tensor for tensor in result if tensor is not None]
 
 
 def _pieces(ours: Tensor, expected: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -87,15 +92,15 @@ def _agrees(ours: Tensor, expected: Tensor, tolerance: float) -> bool:
         return False
     if not ours.is_floating_point():
         return all(torch.equal(a, b) for a, b in _pieces(ours, expected))
-    totals = torch.zeros(4, dtype=torch.float64, device=ours.device)
+    strays, clipped, error, size = torch.zeros(4, dtype=torch.float64, device=ours.device)
     for a, b in _pieces(ours, expected):
-        totals[0] += (a.isnan() != b.isnan()).sum()
-        totals[1] += b.isnan().sum()
-        totals[2] += (a.double() - b).square_().nansum()
-        totals[3] += b.double().square().nansum()
-    strays, clipped, error, size = totals.tolist()
+        strays += (a.isnan() != b.isnan()).sum()
+        clipped += b.isnan().sum()
+        error += (a.double() - b).square_().nansum()
+        size += b.double().square().nansum()
     # NaN marks a clipped element, and rounding may move a few across the bound.
-    return strays <= min(clipped, 2 + clipped // 20) and error <= tolerance**2 * size
+    few_strays = strays <= torch.minimum(clipped, 2 + clipped // 20)
+    return bool(few_strays and error <= tolerance**2 * size)
 
 
 def _proves_something(results: list[Tensor]) -> bool:
@@ -105,38 +110,42 @@ def _proves_something(results: list[Tensor]) -> bool:
     return ordinary and bool(first.any()) and not any(t.isinf().any() for t in others)
 
 
-def _tolerance(args: tuple[Any, ...], expected: list[Tensor]) -> float:
-    types = [t.dtype for t in (*args, *expected) if isinstance(t, Tensor)]
-    if allows_tf32(args[0]):
+def _tolerance(call: Call, expected: list[Tensor]) -> float:
+    types = [t.dtype for t in (*call.arguments.values(), *expected) if isinstance(t, Tensor)]
+    if allows_tf32(call.first):
         types.append(torch.float16)  # the same ten bits
     return max(_TOLERANCE.get(dtype, 0) for dtype in types)
 
 
-def trial(baseline: Call, kernels: Mapping[str, Call], args: tuple[Any, ...]) -> Outcome | None:
-    """Run `args` through `baseline` and each of `kernels`; None if they would prove nothing.
+def trial(call: Call, kernels: Mapping[str, object]) -> Outcome | None:
+    """Make `call` on `torch` and on each of `kernels`, which are back ends by name.
 
-    Running out of memory is raised, since it is no kernel's fault.
+    Returns:
+        Their times and faults; None if the call's values would prove nothing.
+
+    Raises:
+        RuntimeError: the device ran out of memory, which is no kernel's fault.
     """
-    device, results = args[0].device, _tensors(baseline(*args))
+    results = _tensors(call.on(TORCH))
     if not _proves_something(results):
         return None
     results = [tensor.cpu() for tensor in results]
-    tolerance = _tolerance(args, results)
+    tolerance = _tolerance(call, results)
 
-    def agrees(kernel: Call) -> bool:
-        pairs = zip(_tensors(kernel(*args)), results, strict=True)
+    def agrees(backend: object) -> bool:
+        pairs = zip(_tensors(call.on(backend)), results, strict=True)
         return all(_agrees(ours, expected, tolerance) for ours, expected in pairs)
 
-    def seconds(implementation: Call) -> float:
-        return device_seconds(functools.partial(implementation, *args), device)
+    def seconds(backend: object) -> float:
+        return device_seconds(functools.partial(call.on, backend), call.first.device)
 
-    outcome = Outcome({"torch": seconds(baseline)})
-    for name, kernel in kernels.items():
+    outcome = Outcome({"torch": seconds(TORCH)})
+    for name, backend in kernels.items():
         try:
-            if agrees(kernel):
-                outcome.seconds[name] = seconds(kernel)
+            if agrees(backend):
+                outcome.seconds[name] = seconds(backend)
             else:
-                outcome.faults[name] = "disagreed"
+                outcome.faults[name] = DISAGREED
         except Exception as error:  # whatever stops a kernel, `torch` serves
             if is_out_of_memory(error):
                 raise

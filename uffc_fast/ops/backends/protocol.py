@@ -1,0 +1,177 @@
+"""What a back end provides.
+
+Primitives are pure functions with no autograd. Every implementation takes and returns the same
+formats, so any call can go to any back end:
+
+- an *image* is contiguous [B, H, W, C];
+- a *spectrum* is contiguous [B, H, W // 2 + 1, 2C], real and imaginary parts interleaved;
+- a weight has PyTorch's shape and any floating type. With a position map it has one more input
+  channel than the tensor that it is applied to.
+
+The first argument of each is a tensor on the device that the call runs on.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+CLIP_MARGIN = 0.5  # how far AdaClip lets the unit's output pass its input's range
+
+
+class Geometry(NamedTuple):
+    """Where a reflect-padded convolution reads."""
+
+    dilation: int = 1
+    rolled: bool = False  # as if the rows were rolled by H // 2 before, and back after
+    stride: int = 1
+    transposed: bool = False  # twice the size: 3x3 or 4x4, stride 2, zero padding 1
+
+    def padding(self, weight: Tensor) -> int:
+        """How many pixels are reflected on each side, for a kernel of `weight`'s size."""
+        return weight.shape[-1] // 2 * self.dilation
+
+    def roll(self, height: int) -> int:
+        """By how many rows an image of that `height` is rolled."""
+        return height // 2 if self.rolled else 0
+
+
+class NormParams(NamedTuple):
+    """A BatchNorm whose statistics are known. `var` is the population variance."""
+
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor
+    var: Tensor
+    eps: float
+
+
+class ConvolutionGrads(NamedTuple):
+    """The gradients of a convolution's operands. One that was not asked for is None."""
+
+    x: Tensor | None
+    weight: Tensor | None = None
+    position: Tensor | None = None
+
+
+class Primitives(Protocol):
+    """The operations that the fast path is composed from."""
+
+    def spectrum(
+        self, x: Tensor, dtype: torch.dtype, scale: float, adjoint: bool = False
+    ) -> Tensor:
+        """`scale` times the orthonormal real FFT of the image `x`, in `dtype`.
+
+        With `adjoint` it is the adjoint of `image`: the columns that stand for a conjugate pair
+        are doubled.
+        """
+
+    def image(
+        self, spectrum: Tensor, width: int, dtype: torch.dtype, scale: float, adjoint: bool = False
+    ) -> Tensor:
+        """`scale` times the inverse FFT of the Hermitian part of `spectrum`, in `dtype`.
+
+        With `adjoint` it is the adjoint of `spectrum`: the columns that stand for a conjugate pair
+        are halved.
+        """
+
+    def spectrum_and_range(
+        self, x: Tensor, dtype: torch.dtype, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """`spectrum`, and each image's mean, minimum and maximum as [B, 3]."""
+
+    def skip_clip(
+        self,
+        y: Tensor,
+        x: Tensor,
+        ranges: Tensor | None,
+        logit: Tensor,
+        scale: float,
+        keep_delta: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The end of the unit: the inverse FFT of `y`, the dynamic skip from `x`, and AdaClip.
+
+        Args:
+            y: the spectrum that the convolutions made, to be multiplied by `scale`.
+            x: the unit's input.
+            ranges: from `spectrum_and_range`; None leaves AdaClip out.
+            logit: of the skip's share.
+            keep_delta: whether a backward pass will follow.
+
+        Returns:
+            The output, and with `keep_delta` the *delta*: the output minus `x`, in `y`'s type, NaN
+            where it was clipped. That one tensor gives both the clip's gate and the logit's
+            gradient.
+        """
+
+    def skip_clip_backward(
+        self, grad: Tensor, delta: Tensor, logit: Tensor, clip: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The backward pass of `skip_clip`, from the output's gradient `grad`.
+
+        Returns:
+            The gradient of `y` at scale 1, and [B, 2] sums: the mean of the gated gradient (0
+            without `clip`), and each image's share of the logit's gradient.
+        """
+
+    def unit_input_gradient(
+        self, grad_spectrum: Tensor, grad: Tensor, delta: Tensor, sums: Tensor, logit: Tensor
+    ) -> Tensor:
+        """The gradient of the unit's input: through the spectrum, the skip and the mean.
+
+        `grad`, `delta` and `sums` are what `skip_clip_backward` took and returned.
+        """
+
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        position: Tensor | None,
+        geometry: Geometry,
+        relu: bool = False,
+    ) -> Tensor:
+        """Convolve `x`, with the [H, W] map `position` as an extra channel, in `x`'s type."""
+
+    def convolve_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        position: Tensor | None,
+        geometry: Geometry,
+        gated: bool = False,
+        input_grad: bool = True,
+        weight_grad: bool = True,
+    ) -> ConvolutionGrads:
+        """The backward pass of `convolve` without its ReLU, from the output's gradient `grad`.
+
+        Args:
+            gated: `x` came from a ReLU, and its gradient is wanted behind that.
+            input_grad: whether `x` needs a gradient.
+            weight_grad: whether `weight` and `position` do.
+        """
+
+    def batch_norm_relu(
+        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`norm_relu` with the batch's own mean and variance, which it returns too."""
+
+    def norm_relu(self, x: Tensor, norm: NormParams, residual: Tensor | None) -> Tensor:
+        """residual + ReLU(BatchNorm(x))."""
+
+    def norm_relu_backward(
+        self, grad: Tensor, x: Tensor, norm: NormParams, batch_statistics: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of `x`, the weight and the bias.
+
+        `batch_statistics` says that the mean and the variance came from `x`.
+        """
+
+    def relu_signs(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """ReLU(x + residual), and where it is positive, eight elements a byte, lowest bit first.
+
+        The number of elements is a multiple of 8.
+        """
+
+    def gate(self, grad: Tensor, signs: Tensor) -> Tensor:
+        """The backward pass of `relu_signs`: `grad` where the bit is set, and 0 elsewhere."""

@@ -1,0 +1,189 @@
+"""Reflect-padded convolutions from library calls, in channels-last."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uffc_fast.ops.backends.protocol import ConvolutionGrads, Geometry
+from uffc_fast.ops.backends.torch import padding
+from uffc_fast.ops.backends.torch import position as position_map
+from uffc_fast.ops.tensors import nchw, nhwc
+
+_LARGE = 1 << 22  # elements, from which a padded copy costs more than mending the border
+_STRIP = 8  # pixels along an edge that are enough to compute its outputs again
+
+
+class AtenGeometry(NamedTuple):
+    """A convolution's geometry as ATen takes it, in its order."""
+
+    stride: tuple[int, int]
+    padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
+    transposed: bool = False
+    output_padding: tuple[int, int] = (0, 0)
+    groups: int = 1
+
+
+def relu_backward(grad: Tensor, activation: Tensor, out: Tensor) -> Tensor:
+    """`grad` where `activation` is positive and 0 elsewhere, written to `out`."""
+    return torch.ops.aten.threshold_backward.grad_input(grad, activation, 0, grad_input=out)
+
+
+def _grouping(weight: Tensor, x: Tensor, geometry: Geometry) -> int:
+    """How many neighbouring outputs of a row to compute as the channels of one pixel.
+
+    The head's 3 outputs leave most of a matrix unit idle. In channels-last the regrouping is a
+    view, so only the weight changes.
+    """
+    outputs, _, _, side = weight.shape
+    thin = outputs <= 4 and side == 7 and geometry == Geometry()
+    return 4 if thin and x.shape[2] % 4 == 0 else 1
+
+
+def _spread(weight: Tensor, group: int) -> Tensor:
+    """[N, K, k, k] -> [group * N, K, k, k + group - 1]: copy i is shifted right by i."""
+    return torch.cat([F.pad(weight, (i, group - 1 - i)) for i in range(group)])
+
+
+def _spread_backward(grad: Tensor, group: int) -> Tensor:
+    side = grad.shape[2]
+    copies = [copy[..., i : i + side] for i, copy in enumerate(grad.chunk(group))]
+    return torch.stack(copies).sum(0)
+
+
+def _library_weight(weight: Tensor, x: Tensor, geometry: Geometry, group: int) -> Tensor:
+    """Channels-last, in the type of `x`, and without the position map's channel."""
+    if group > 1:
+        weight = _spread(weight, group)
+    if not geometry.transposed:
+        weight = weight[:, : x.shape[-1]]
+    return nchw(nhwc(weight.to(x.dtype)))
+
+
+def _aten_geometry(weight: Tensor, geometry: Geometry, group: int) -> AtenGeometry:
+    """For an input that is already reflected."""
+    if geometry.transposed:
+        extra = weight.shape[-1] % 2
+        return AtenGeometry((2, 2), padding=(1, 1), transposed=True, output_padding=(extra, extra))
+    stride = (geometry.stride, geometry.stride * group)
+    return AtenGeometry(stride, dilation=(geometry.dilation, geometry.dilation))
+
+
+def _reflection(weight: Tensor, geometry: Geometry) -> int:
+    return 0 if geometry.transposed else geometry.padding(weight)
+
+
+def _is_worth_not_copying(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    """True for the stem, the head and the downsampling of large images."""
+    _, height, width, _ = x.shape
+    stem_or_head = geometry == Geometry() and weight.shape[-1] == 7
+    large = x.numel() >= _LARGE and min(height, width) >= _STRIP
+    even = height % 2 == width % 2 == 0
+    return (stem_or_head or geometry == Geometry(stride=2)) and large and even
+
+
+class LibraryConvolutions:
+    """The convolution primitives. A subclass may replace the two calls of the library."""
+
+    def product(self, padded: Tensor, kernel: Tensor, aten: AtenGeometry) -> Tensor:
+        """The convolution of the image `padded` with `kernel`, which is in its type."""
+        return nhwc(torch.convolution(nchw(padded), kernel, None, *aten))
+
+    def product_backward(
+        self,
+        grad: Tensor,
+        padded: Tensor,
+        kernel: Tensor,
+        aten: AtenGeometry,
+        input_grad: bool,
+        weight_grad: bool,
+    ) -> ConvolutionGrads:
+        """The gradients of `product`'s `padded` and `kernel`, where they are asked for."""
+        grad_padded, grad_kernel, _ = torch.ops.aten.convolution_backward(
+            nchw(grad), nchw(padded), kernel, None, *aten, [input_grad, weight_grad, False]
+        )
+        return ConvolutionGrads(
+            x=nhwc(grad_padded) if input_grad else None, weight=grad_kernel if weight_grad else None
+        )
+
+    def _by_padded_copy(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+        """Without the position map, in rolled order."""
+        batch, height, width, _ = x.shape
+        group = _grouping(weight, x, geometry)
+        padded = padding.reflect(x, _reflection(weight, geometry), geometry.roll(height))
+        kernel = _library_weight(weight, x, geometry, group)
+        out = self.product(padded, kernel, _aten_geometry(weight, geometry, group))
+        return out.view(batch, height, width, -1) if group > 1 else out
+
+    def _by_mending_border(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+        """Zero padding needs no copy, and only the border's few outputs are then computed again."""
+        group, pad = _grouping(weight, x, geometry), geometry.padding(weight)
+        zero_padded = _aten_geometry(weight, geometry, group)._replace(padding=(pad, pad))
+        out = self.product(x, _library_weight(weight, x, geometry, group), zero_padded)
+        out = out.view(len(x), out.shape[1], -1, len(weight))
+        ends = (0, -1) if geometry.stride == 1 else (0,)  # a stride of 2 never reads past the end
+        for dim in (1, 2):
+            for end in ends:
+                strip = x.narrow(dim, end * _STRIP, _STRIP).contiguous()
+                mended = self._by_padded_copy(strip, weight, geometry)
+                out.narrow(dim, end * pad, pad).copy_(mended.narrow(dim, end * pad, pad))
+        return out
+
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        position: Tensor | None,
+        geometry: Geometry,
+        relu: bool = False,
+    ) -> Tensor:
+        if _is_worth_not_copying(x, weight, geometry):
+            out = self._by_mending_border(x, weight, geometry)
+        else:
+            out = self._by_padded_copy(x, weight, geometry)
+        if position is not None:
+            out += position_map.forward(position, weight, geometry, like=out)
+        if relu:
+            out.relu_()
+        return padding.roll_rows(out, -geometry.roll(x.shape[1]))
+
+    def convolve_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        position: Tensor | None,
+        geometry: Geometry,
+        gated: bool = False,
+        input_grad: bool = True,
+        weight_grad: bool = True,
+    ) -> ConvolutionGrads:
+        roll, pad = geometry.roll(x.shape[1]), _reflection(weight, geometry)
+        group = _grouping(weight, x, geometry)
+        grad = padding.roll_rows(grad, roll)
+        batch, height, _, outputs = grad.shape
+        grad_x, grad_kernel, _ = self.product_backward(
+            grad.view(batch, height, -1, group * outputs),
+            # The input's gradient needs only the input's shape.
+            padded=padding.reflect(x, pad, roll) if weight_grad else padding.empty_padded(x, pad),
+            kernel=_library_weight(weight, x, geometry, group),
+            aten=_aten_geometry(weight, geometry, group),
+            input_grad=input_grad,
+            weight_grad=weight_grad,
+        )
+        if grad_x is not None:
+            grad_x = padding.reflect_backward(grad_x, pad, roll)
+            if gated:
+                relu_backward(grad_x, x, out=grad_x)
+        if grad_kernel is None:
+            return ConvolutionGrads(grad_x)
+        if group > 1:
+            grad_kernel = _spread_backward(grad_kernel.to(weight.dtype), group)
+        grad_weight = torch.empty_like(weight, memory_format=torch.channels_last)
+        grad_weight[:, : grad_kernel.shape[1]] = grad_kernel
+        if position is None:
+            return ConvolutionGrads(grad_x, grad_weight)
+        grad_weight[:, -1], grad_position = position_map.backward(grad, position, weight, geometry)
+        return ConvolutionGrads(grad_x, grad_weight, grad_position)

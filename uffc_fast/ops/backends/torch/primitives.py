@@ -1,0 +1,158 @@
+"""The primitives from library calls, for any device. `Primitives` says what each one does."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uffc_fast.ops.backends.protocol import CLIP_MARGIN, NormParams
+from uffc_fast.ops.backends.torch import fourier
+from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions, relu_backward
+from uffc_fast.ops.tensors import nchw, nhwc, upcast
+
+_EVERY_BYTE = 0x0101010101010101
+_GATHER_BITS = 0x0102040810204080  # times eight bytes of 0 or 1, collects them in the top byte
+_BIT_OF_BYTE = 0x8040201008040201 - 2**64
+
+
+def _per_image(values: Tensor) -> Tensor:
+    return values.view(-1, 1, 1, 1)
+
+
+def _root_of_area(image: Tensor) -> float:
+    """An orthonormal DC bin is the mean times this."""
+    _, height, width, _ = image.shape
+    return math.sqrt(height * width)
+
+
+def _where_unclipped(grad: Tensor, delta: Tensor) -> Tensor:
+    """In arithmetic, since comparisons and `where` are several times slower on the CPU."""
+    one_or_zero = delta.mul(0).add_(1).nan_to_num_(0)
+    return upcast(grad * one_or_zero)
+
+
+def _nan_where_nonzero(x: Tensor) -> Tensor:
+    """In place. Anything but 0 overflows, and 0 times infinity is NaN."""
+    largest = torch.finfo(x.dtype).max
+    return x.mul_(largest).mul_(largest).mul_(0)
+
+
+def _relu_add(x: Tensor, residual: Tensor | None) -> Tensor:
+    out = nhwc(x).relu_()
+    return out if residual is None else out.add_(residual)
+
+
+class TorchPrimitives(LibraryConvolutions):
+    """`Primitives` in stock operations. It is also the oracle that kernels are checked against."""
+
+    def spectrum(
+        self, x: Tensor, dtype: torch.dtype, scale: float, adjoint: bool = False
+    ) -> Tensor:
+        return fourier.forward(x, scale, adjoint).to(dtype)
+
+    def image(
+        self, spectrum: Tensor, width: int, dtype: torch.dtype, scale: float, adjoint: bool = False
+    ) -> Tensor:
+        return fourier.inverse(spectrum, width, scale, adjoint).to(dtype)
+
+    def spectrum_and_range(
+        self, x: Tensor, dtype: torch.dtype, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        x = upcast(x)
+        spectrum = fourier.forward(x, scale)
+        mean = fourier.dc_bins(spectrum).mean(1) / (scale * _root_of_area(x))
+        pixels = x.flatten(1)
+        return spectrum.to(dtype), torch.stack((mean, pixels.amin(1), pixels.amax(1)), dim=1)
+
+    def skip_clip(
+        self,
+        y: Tensor,
+        x: Tensor,
+        ranges: Tensor | None,
+        logit: Tensor,
+        scale: float,
+        keep_delta: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        delta = fourier.inverse(y, width=x.shape[2], scale=scale)
+        image = x.to(delta.dtype)
+        delta -= image
+        if ranges is not None:
+            mean, minimum, maximum = ranges.unbind(1)
+            own_mean = fourier.dc_bins(y).mean(1, dtype=delta.dtype) * (scale / _root_of_area(x))
+            delta += _per_image(mean - own_mean)
+        delta *= torch.sigmoid(-logit.to(delta.dtype))
+        out = image + delta
+        if ranges is not None:
+            unclipped = out
+            out = unclipped.clamp_min(_per_image(minimum - CLIP_MARGIN))
+            out.clamp_max_(_per_image(maximum + CLIP_MARGIN))
+            if keep_delta:
+                delta += _nan_where_nonzero(unclipped.sub_(out))
+        return out.to(x.dtype), delta.to(y.dtype) if keep_delta else None
+
+    def skip_clip_backward(
+        self, grad: Tensor, delta: Tensor, logit: Tensor, clip: bool
+    ) -> tuple[Tensor, Tensor]:
+        passed = _where_unclipped(grad, delta)
+        logit = logit.to(passed.dtype)
+        grad_y = fourier.forward(passed, adjoint=True)
+        dc = fourier.dc_bins(grad_y)
+        mean_dc = dc.mean(1) * clip
+        dc -= mean_dc[:, None]
+        grad_logit = passed.mul_(delta).flatten(1).nansum(1) * -torch.sigmoid(logit)
+        sums = torch.stack((mean_dc / _root_of_area(grad), grad_logit), dim=1)
+        return grad_y.mul_(torch.sigmoid(-logit)).to(delta.dtype), sums
+
+    def unit_input_gradient(
+        self, grad_spectrum: Tensor, grad: Tensor, delta: Tensor, sums: Tensor, logit: Tensor
+    ) -> Tensor:
+        out = fourier.inverse(grad_spectrum, width=grad.shape[2], adjoint=True)
+        logit = logit.to(out.dtype)
+        mean, _ = sums.unbind(1)
+        out.addcmul_(_where_unclipped(grad, delta), torch.sigmoid(logit))
+        out += _per_image(mean * torch.sigmoid(-logit))
+        return out.to(grad.dtype)
+
+    def batch_norm_relu(
+        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        out, mean, invstd = torch.native_batch_norm(
+            nchw(x), weight, bias, None, None, training=True, momentum=0, eps=eps
+        )
+        var = invstd.pow(-2).sub_(eps).clamp_min_(0)
+        return _relu_add(out, residual), mean, var
+
+    def norm_relu(self, x: Tensor, norm: NormParams, residual: Tensor | None) -> Tensor:
+        out = F.batch_norm(nchw(x), norm.mean, norm.var, norm.weight, norm.bias, eps=norm.eps)
+        return _relu_add(out, residual)
+
+    def norm_relu_backward(
+        self, grad: Tensor, x: Tensor, norm: NormParams, batch_statistics: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        activation = self.norm_relu(x, norm, None)
+        gated = relu_backward(grad, activation, out=activation)
+        grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
+            nchw(gated),
+            nchw(x),
+            norm.weight,
+            running_mean=norm.mean,
+            running_var=norm.var,
+            save_mean=norm.mean,
+            save_invstd=(norm.var + norm.eps).rsqrt(),
+            train=batch_statistics,
+            eps=norm.eps,
+            output_mask=[True, True, True],
+        )
+        return nhwc(grad_x), grad_weight, grad_bias
+
+    def relu_signs(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        out = x.relu() if residual is None else (x + residual).relu_()
+        eight_flags = out.view(-1).bool().view(torch.int64)
+        signs = eight_flags.mul_(_GATHER_BITS).bitwise_right_shift_(56)
+        return out, signs.to(torch.uint8)
+
+    def gate(self, grad: Tensor, signs: Tensor) -> Tensor:
+        eight_flags = signs.long().mul_(_EVERY_BYTE).bitwise_and_(_BIT_OF_BYTE)
+        positive = eight_flags.view(torch.uint8).to(grad.dtype).view(grad.shape)
+        return relu_backward(grad, positive, out=positive)

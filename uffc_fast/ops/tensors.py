@@ -1,0 +1,49 @@
+"""Layouts and number types, which the operations and every back end share."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def nhwc(x: Tensor) -> Tensor:
+    """[B, C, H, W] as contiguous [B, H, W, C]. It is a view if `x` is channels-last."""
+    return x.permute(0, 2, 3, 1).contiguous()
+
+
+def nchw(x: Tensor) -> Tensor:
+    """[B, H, W, C] viewed as channels-last [B, C, H, W]."""
+    return x.permute(0, 3, 1, 2)
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type for FFTs, statistics and sums of `dtype`: float32, unless it is wider."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def upcast(x: Tensor) -> Tensor:
+    """`x` in its accumulation type. It is `x` itself if that is its type already."""
+    return x.to(accumulation_dtype(x.dtype))
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The type that a stock convolution of `x` would run in, given autocast's state."""
+    if x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
+
+
+def allows_tf32(x: Tensor) -> bool:
+    """Whether float32 products of `x` may use tf32, by PyTorch's setting for convolutions."""
+    return x.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+def spectrum_divisor(dtype: torch.dtype, height: int, width: int) -> float:
+    """What the spectrum of a `height` x `width` image is divided by, to be stored in `dtype`.
+
+    The DC bin is the mean times sqrt(HW), which overflows float16 on a large bright image.
+    Divided by this, it is at most 32 times the mean.
+    """
+    if dtype != torch.float16:
+        return 1.0
+    return max(1.0, math.sqrt(height * width) / 32)
