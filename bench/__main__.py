@@ -17,8 +17,8 @@ from typing import Any, get_args
 
 import torch
 
-from bench import report, run, steps, suites
-from bench.case import DEVICE, GPU, HALF, Options, Shape
+from bench.speed import report, run, steps, suites
+from bench.speed.case import DEVICE, GPU, HALF, Options, Shape
 from uffc_fast.errors import InputError
 from uffc_fast.hardware import Precision
 from uffc_fast.ops.backends.diagnosis import machine

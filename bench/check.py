@@ -20,10 +20,11 @@ from typing import Any
 
 import torch
 
-from bench import jobs, report, steps
-from bench.case import DEVICE, GPU
+from bench import jobs
 from bench.cost.comparison import beside_measurements
 from bench.jobs import Job, Result, Room
+from bench.speed import report, steps
+from bench.speed.case import DEVICE, GPU
 from uffc_fast.ops.backends import availability
 from uffc_fast.ops.backends.diagnosis import machine
 from uffc_fast.training.memory.allocator import GIB

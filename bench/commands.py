@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from bench.case import KERNELS
 from bench.fixtures import random_networks, sample_photos
+from bench.speed.case import KERNELS
 from uffc_fast import cli
 from uffc_fast.settings import parse_assignments
 from uffc_fast.training import resolve

@@ -18,8 +18,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import uffc_fast as uf
-from bench.case import KERNELS
 from bench.fixtures import sample_photos
+from bench.speed.case import KERNELS
 from uffc_fast.settings import parse_assignments
 
 _JUDGED = ("l1", "frequency", "wavelet")

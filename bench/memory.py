@@ -19,8 +19,8 @@ from typing import Any
 import torch
 
 import uffc_fast as uf
-from bench.case import DEVICE, GPU, HALF
 from bench.fixtures import random_networks, sample_photos
+from bench.speed.case import DEVICE, GPU, HALF
 from uffc_fast.hardware import peak_memory
 from uffc_fast.ops import backends
 from uffc_fast.ops.backends.diagnosis import machine

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from bench.case import DEVICE
+from bench.speed.case import DEVICE
 from uffc_fast.losses import adversarial
 from uffc_fast.settings import parse_assignments
 from uffc_fast.training import networks, resolve

@@ -11,13 +11,13 @@ import torch
 from torch.profiler import record_function
 
 import uffc_fast as uf
-from bench import stock
 from bench.cost import inductor, parts
 from bench.cost.cards import Card
 from bench.cost.cases import HALF, STOCK, Case, Count
 from bench.cost.device import DEVICE, standing_in
 from bench.cost.launches import Launches, merged, traffic
 from bench.cost.recorder import recording
+from bench.speed import stock
 from uffc_fast.data.batches import Batch
 from uffc_fast.errors import InputError
 from uffc_fast.hardware import autocast

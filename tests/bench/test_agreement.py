@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from bench import agreement, case, inference, modules, steps
-from bench.case import Options, Shape
+from bench.speed import agreement, case, inference, modules, steps
+from bench.speed.case import Options, Shape
 from uffc_fast.inference.runner import Runner
 from uffc_fast.ops import backends, uffc
 from uffc_fast.training.inpainting import Inpainting

@@ -8,9 +8,9 @@ import weakref
 import pytest
 import torch
 
-from bench import measure, report, run, suites
 from bench.__main__ import main
-from bench.case import Case, Options, Path, Shape
+from bench.speed import measure, report, run, suites
+from bench.speed.case import Case, Options, Path, Shape
 
 _RIGHT = {"output": torch.arange(20.0), "gradient": torch.ones(20)}
 

@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import uffc_fast as uf
-from bench import stock
 from bench.cost import CARDS, Card, command, counting, estimates, inductor, parts, stored, tables
 from bench.cost.cards import seconds
 from bench.cost.cases import PATHS, PICTURE, STEP, Case
@@ -22,6 +21,7 @@ from bench.cost.comparison import beside_measurements
 from bench.cost.device import DEVICE, standing_in
 from bench.cost.launches import Launches, merged
 from bench.cost.recorder import recording
+from bench.speed import stock
 from uffc_fast.hardware import autocast
 from uffc_fast.losses import perceptual
 from uffc_fast.models.discriminator import Discriminator

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import uffc_fast as uf
-from bench import agreement, steps, stock
-from bench.case import DEVICE, Options, Shape
-from bench.modules import photos
+from bench.speed import agreement, steps, stock
+from bench.speed.case import DEVICE, Options, Shape
+from bench.speed.modules import photos
 
 
 @pytest.fixture

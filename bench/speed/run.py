@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from bench import agreement, measure
-from bench.case import DEVICE, GPU, HALF, STOCK, Case, Path
-from bench.suites import Entry
+from bench.speed import agreement, measure
+from bench.speed.case import DEVICE, GPU, HALF, STOCK, Case, Path
+from bench.speed.suites import Entry
 from uffc_fast.errors import NoRoomError
 from uffc_fast.hardware import is_out_of_memory
 from uffc_fast.ops.backends.diagnosis import machine

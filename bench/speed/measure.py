@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import flop_registry
 
-from bench.case import DEVICE, GPU, HALF
+from bench.speed.case import DEVICE, GPU, HALF
 from uffc_fast.training.memory import allocator
 from uffc_fast.training.memory.tally import Tally
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bench.case import DEVICE, Tensors
+from bench.speed.case import DEVICE, Tensors
 from uffc_fast.data.batches import Batch
 from uffc_fast.hardware import autocast
 from uffc_fast.losses import adversarial, perceptual, pixels

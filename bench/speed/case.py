@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import uffc_fast as uf
-from bench import stock
+from bench.speed import stock
 from uffc_fast.graphs import Recorder
 from uffc_fast.hardware import fastest_precision, pick_device
 from uffc_fast.ops import backends

@@ -8,9 +8,21 @@ import torch
 from torch import Tensor, nn
 
 import uffc_fast as uf
-from bench import agreement, stock
-from bench.case import DEVICE, GPU, OURS, PUBLISHED, STOCK, Case, Options, Path, Shape, Tensors, on
-from bench.modules import photos, tamed
+from bench.speed import agreement, stock
+from bench.speed.case import (
+    DEVICE,
+    GPU,
+    OURS,
+    PUBLISHED,
+    STOCK,
+    Case,
+    Options,
+    Path,
+    Shape,
+    Tensors,
+    on,
+)
+from bench.speed.modules import photos, tamed
 from uffc_fast.errors import InputError
 from uffc_fast.graphs import Graphed
 from uffc_fast.hardware import autocast

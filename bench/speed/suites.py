@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from bench import modules, steps
-from bench.case import GPU, Case, Options, Shape
-from bench.inference import inference
+from bench.speed import modules, steps
+from bench.speed.case import GPU, Case, Options, Shape
+from bench.speed.inference import inference
 from uffc_fast.errors import InputError
 
 SUITES = ("kernel", "unit", "block", "generator", "step", "inference", "aggregation", "loader")

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bench.case import DEVICE, Tensors
+from bench.speed.case import DEVICE, Tensors
 from uffc_fast.ops.tensors import allows_tf32
 
 _DRAWS = 8

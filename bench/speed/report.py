@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.case import PUBLISHED, STOCK
+from bench.speed.case import PUBLISHED, STOCK
 
 Record = dict[str, Any]
 

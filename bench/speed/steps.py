@@ -12,10 +12,22 @@ from typing import Any
 
 from torch import nn
 
-from bench import agreement, stock
-from bench.case import DEVICE, GPU, OURS, PUBLISHED, STOCK, Case, Options, Path, Shape, Tensors, on
-from bench.modules import photos, tamed
-from bench.published import PublishedStep
+from bench.speed import agreement, stock
+from bench.speed.case import (
+    DEVICE,
+    GPU,
+    OURS,
+    PUBLISHED,
+    STOCK,
+    Case,
+    Options,
+    Path,
+    Shape,
+    Tensors,
+    on,
+)
+from bench.speed.modules import photos, tamed
+from bench.speed.published import PublishedStep
 from uffc_fast.data.batches import Batch
 from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.models.generator import Generator

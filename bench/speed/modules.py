@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import uffc_fast as uf
-from bench import agreement, stock
-from bench.case import (
+from bench.speed import agreement, stock
+from bench.speed.case import (
     DEVICE,
     GPU,
     KERNELS,

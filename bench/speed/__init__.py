@@ -1,0 +1,1 @@
+"""What `python -m bench` times: the cases, their baselines, and the check that they agree."""
