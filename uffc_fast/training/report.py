@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -14,8 +13,7 @@ from torch import Tensor
 from uffc_fast.console import Bar, progress
 from uffc_fast.files import atomic_write
 from uffc_fast.hardware import peak_memory
-
-_log = logging.getLogger("uffc_fast")
+from uffc_fast.training.events import EventWriter
 
 LOG = "log.jsonl"
 EVENTS = "tensorboard"
@@ -35,15 +33,9 @@ class Report:
     """The log, TensorBoard and the progress bar of the run in `out`, from step `start` on."""
 
     def __init__(self, out: Path, start: int, device: torch.device, bar: Bar) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
         self._path, self._device, self._bar = out / LOG, device, bar
         _forget_after(self._path, start)
-        self._board: SummaryWriter | None = None
-        try:
-            self._board = SummaryWriter(str(out / EVENTS), purge_step=start + 1)
-        except UnicodeEncodeError:
-            _log.warning("TensorBoard cannot use a path that is not UTF-8; see %s.", self._path)
+        self._board = EventWriter(out / EVENTS, purge_step=start + 1)
         self._cpu = time.process_time()
         self._seen: dict[str, list[Tensor]] = {}
         self._images = 0
@@ -61,9 +53,8 @@ class Report:
         finite = {name: v if math.isfinite(v) else None for name, v in values.items()}
         with self._path.open("a") as file:
             file.write(json.dumps({"step": step, **finite}) + "\n")
-        if self._board is not None:
-            for name, number in values.items():
-                self._board.add_scalar(name, number, step)
+        for name, number in values.items():
+            self._board.add_scalar(name, number, step)
 
     def flush(self, step: int, rates: Mapping[str, float], unreadable: int) -> None:
         """Log the means since the last call, and the last step's rates. It waits for the device."""
@@ -88,9 +79,8 @@ class Report:
         self._show(score=f"val {scores['psnr']:.2f} dB")
 
     def close(self) -> None:
-        """Write out what TensorBoard still holds."""
-        if self._board is not None:
-            self._board.close()
+        """Close the event file."""
+        self._board.close()
 
     def _show(self, **notes: str) -> None:
         self._notes |= notes
