@@ -185,7 +185,7 @@ def skip_clip(
     return out, delta
 
 
-def unit_input_gradient(
+def spectrum_and_skip_backward(
     grad_spectrum: Tensor, grad: Tensor, delta: Tensor, sums: Tensor, logit: Tensor
 ) -> Tensor:
     """The gradient of the unit's input."""

@@ -79,7 +79,7 @@ def test_skip_and_clip(backend, shape, dtype, clip):
     )
     assert bool(delta.isnan().any()) == clip and out.isfinite().all()
     _, sums = check(backend, "skip_clip_backward", tolerance, grad, delta, logit, clip)
-    check(backend, "unit_input_gradient", tolerance, y, grad, delta, sums, logit)
+    check(backend, "spectrum_and_skip_backward", tolerance, y, grad, delta, sums, logit)
 
 
 CONVOLUTIONS = [  # batch, height, width, inputs, outputs, kernel, geometry, position map, type

@@ -1,5 +1,7 @@
 """A run's share of a card, and what it does when the card is full all the same."""
 
+import platform
+import subprocess
 import sys
 
 import pytest
@@ -7,7 +9,7 @@ import torch
 from stand_in import CARD, FULL_CARD, GIB, Card
 
 import uffc_fast as uf
-from support import TOY
+from support import ROOT, TOY
 from uffc_fast.losses import pixels
 from uffc_fast.training import checkpoint
 from uffc_fast.training.inpainting import Inpainting
@@ -48,6 +50,27 @@ def test_segments_expand_where_they_can_and_the_margin_is_wider_elsewhere(monkey
         assert card.settings["expandable_segments"] == expandable
         assert budget.margin == (allocator.MARGIN if expandable else allocator.FRAGMENTED_MARGIN)
     assert card.settings["PYTORCH_CUDA_ALLOC_CONF"] == own.get(case, "")
+
+
+_FREED = """
+import torch
+from uffc_fast.training.memory import allocator
+
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * 4096
+
+torch.empty(30 << 20, dtype=torch.uint8)  # from now on glibc keeps blocks up to this size
+with allocator.limited(torch.device("cpu"), 8):
+    before = resident()
+    blocks = [torch.ones(16 << 20, dtype=torch.uint8) for _ in range(16)]
+    del blocks[:-1]
+    print((resident() - before) >> 20)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_under_a_budget_the_cpu_gives_freed_tensors_back():
+    assert int(subprocess.check_output([sys.executable, "-c", _FREED], cwd=ROOT)) < 32
 
 
 def failing(monkeypatch, owner, name, error, calls):

@@ -99,7 +99,7 @@ def _unit_backward(
     for grad_weight in (first.weight, second.weight):
         if grad_weight is not None and divisor != 1:
             grad_weight.mul_(divisor)
-    grad_x = primitives.unit_input_gradient(first.x, grad, delta, sums, logit)
+    grad_x = primitives.spectrum_and_skip_backward(first.x, grad, delta, sums, logit)
     _, logit_shares = sums.unbind(1)
     grad_logit = logit_shares.sum().to(logit.dtype)
     grads = (grad_x, first.position, first.weight, second.weight, grad_logit)

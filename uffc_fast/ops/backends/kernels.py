@@ -58,7 +58,7 @@ class KernelPrimitives:
     image = staticmethod(_on_its_device(fourier.image))
     spectrum_and_range = staticmethod(_on_its_device(fourier.spectrum_and_range))
     skip_clip_backward = staticmethod(_on_its_device(fourier.skip_clip_backward))
-    unit_input_gradient = staticmethod(_on_its_device(fourier.unit_input_gradient))
+    spectrum_and_skip_backward = staticmethod(_on_its_device(fourier.spectrum_and_skip_backward))
     norm_relu = staticmethod(_on_its_device(batchnorm.forward))
     norm_relu_backward = staticmethod(_on_its_device(batchnorm.backward))
     relu_signs = staticmethod(_on_its_device(bits.relu_signs))

@@ -114,7 +114,7 @@ class Primitives(Protocol):
             without `clip`), and each image's share of the logit's gradient.
         """
 
-    def unit_input_gradient(
+    def spectrum_and_skip_backward(
         self, grad_spectrum: Tensor, grad: Tensor, delta: Tensor, sums: Tensor, logit: Tensor
     ) -> Tensor:
         """The gradient of the unit's input: through the spectrum, the skip and the mean.

@@ -1,8 +1,10 @@
 """How much memory a run may take, and holding a card's allocator to that."""
 
 import contextlib
+import ctypes
 import gc
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,6 +24,10 @@ _PROBE_BYTES = 1 << 25
 # Expandable segments grow by pages of 20 MiB, and so can pass the cap by one at either end.
 _OVERSHOOT = 40 * 2**20
 
+# glibc's `mallopt` parameters, the largest block that it keeps by itself, and the largest we let it.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_GLIBC_KEEPS, _HEAP_KEEPS = 32 * 2**20, 4 * 2**20
+
 
 class Budget(NamedTuple):
     bytes: float  # for the whole run, `RUNTIME` included
@@ -34,6 +40,24 @@ def _host_bytes() -> float:
         return float("inf")
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / sharing
+
+
+@contextlib.contextmanager
+def _lean_heap() -> Iterator[None]:
+    """Inside, a large tensor's memory goes back to the system when it is freed.
+
+    glibc would keep it for reuse, in a heap whose gaps pass 0.8 GiB in a run at 2048 px.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_MMAP_THRESHOLD, _HEAP_KEEPS)
+    try:
+        yield
+    finally:
+        mallopt(_MMAP_THRESHOLD, _GLIBC_KEEPS)
+        mallopt(_TRIM_THRESHOLD, 2 * _GLIBC_KEEPS)
 
 
 def _allocator_settings() -> dict[str, object]:
@@ -84,7 +108,8 @@ def limited(device: torch.device, gib: float | None) -> Iterator[Budget]:
     """
     asked = float("inf") if gib is None else gib * GIB
     if device.type != "cuda":
-        yield Budget(_host_bytes() if gib is None else asked)
+        with contextlib.nullcontext() if gib is None else _lean_heap():
+            yield Budget(_host_bytes() if gib is None else asked)
         return
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)

@@ -53,7 +53,7 @@ class CpuPrimitives(TorchPrimitives):
     spectrum_and_range = _a_few_images_at_a_time(TorchPrimitives.spectrum_and_range)
     skip_clip = _a_few_images_at_a_time(TorchPrimitives.skip_clip)
     skip_clip_backward = _a_few_images_at_a_time(TorchPrimitives.skip_clip_backward)
-    unit_input_gradient = _a_few_images_at_a_time(TorchPrimitives.unit_input_gradient)
+    spectrum_and_skip_backward = _a_few_images_at_a_time(TorchPrimitives.spectrum_and_skip_backward)
 
     def product(self, padded: Tensor, kernel: Tensor, aten: AtenGeometry) -> Tensor:
         if cpu_convolution.suits_winograd(padded, kernel, aten):

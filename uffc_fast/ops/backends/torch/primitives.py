@@ -104,7 +104,7 @@ class TorchPrimitives(LibraryConvolutions):
         sums = torch.stack((mean_dc / _root_of_area(grad), grad_logit), dim=1)
         return grad_y.mul_(torch.sigmoid(-logit)).to(delta.dtype), sums
 
-    def unit_input_gradient(
+    def spectrum_and_skip_backward(
         self, grad_spectrum: Tensor, grad: Tensor, delta: Tensor, sums: Tensor, logit: Tensor
     ) -> Tensor:
         out = fourier.inverse(grad_spectrum, width=grad.shape[2], adjoint=True)
