@@ -16,13 +16,13 @@ from safetensors.torch import load_file
 import uffc_fast as uf
 
 ROOT = Path(__file__).parents[1]
-DATA = ROOT / "tests" / "data"
+FIXTURES = ROOT / "tests" / "fixtures"
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 
 
 def vectors(name):
-    return load_file(DATA / f"{name}.safetensors")
+    return load_file(FIXTURES / f"{name}.safetensors")
 
 
 def error(ours, theirs):

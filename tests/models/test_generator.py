@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import uffc_fast as uf
-from support import DATA, assert_all_close, small_model, statistics, vectors
+from support import FIXTURES, assert_all_close, small_model, statistics, vectors
 from uffc_fast.models.equalize import equalize
 
 
@@ -12,7 +12,7 @@ from uffc_fast.models.equalize import equalize
 @pytest.mark.parametrize("mode", ["eval", "train"])
 @pytest.mark.parametrize("name", ["lama_tiny", "uffc_tiny"])
 def test_published_vectors(name, mode, backend):
-    model = uf.load(DATA / f"{name}.weights.safetensors").double().train(mode == "train")
+    model = uf.load(FIXTURES / f"{name}.weights.safetensors").double().train(mode == "train")
     io = vectors(f"{name}.io")
     with uf.use_backend(backend):
         out = model(io["image"].double(), io["mask"].double())

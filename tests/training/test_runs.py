@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import uffc_fast as uf
-from support import DATA, ROOT, TOY, as_flags, logged, small_model, statistics, two_ranks, uffc
+from support import FIXTURES, ROOT, TOY, as_flags, logged, small_model, statistics, two_ranks, uffc
 from uffc_fast.training import autoencoding, checkpoint
 from uffc_fast.weights import tensors
 
@@ -170,7 +170,7 @@ def without_architecture(settings):
 
 
 def test_fine_tuning_is_gentle(photos, tmp_path, recipe, caplog):
-    source, run = DATA / "lama_tiny.weights.safetensors", tmp_path / "run"
+    source, run = FIXTURES / "lama_tiny.weights.safetensors", tmp_path / "run"
     start = uf.load(source)
     settings = without_architecture(recipe) | {"steps": 2, "discriminator_warmup": 2}
     model = uf.train(photos, run, "lama", init=source, **settings)
@@ -198,7 +198,7 @@ def test_fine_tuning_is_gentle(photos, tmp_path, recipe, caplog):
 
 
 def test_a_uffc_preset_carries_over_all_but_the_units(photos, tmp_path, caplog):
-    source = DATA / "lama_tiny.weights.safetensors"
+    source = FIXTURES / "lama_tiny.weights.safetensors"
     model = uf.train(
         photos, tmp_path / "run", "tiny", init=source, **without_architecture(TOY), lr=0
     )
@@ -244,7 +244,7 @@ def test_train_mae_then_far(photos, tmp_path, recipe, mae_folder):
     losses = [r["pixels"] for r in log(tmp_path / "mae") if "pixels" in r]
     assert losses[-1] < losses[0]
 
-    source, run = DATA / "lama_tiny.weights.safetensors", tmp_path / "far"
+    source, run = FIXTURES / "lama_tiny.weights.safetensors", tmp_path / "far"
     far = {"model.mae": tmp_path / "mae", "model.mae_width": 16, "model.prior_attention": 2}
     uf.train(photos, run, "far", init=source, **without_architecture(recipe) | far)
     model = uf.train(photos, run, resume=True, steps=5)

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import uffc_fast as uf
-from support import DATA, error, small_model, vectors
+from support import FIXTURES, error, small_model, vectors
 from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.weights import tensors
 from uffc_fast.weights.lama import to_lama
@@ -164,11 +164,11 @@ def test_damaged_and_foreign_files_are_named(tmp_path):
     torch.save(lama(), tmp_path / "whole.pt")
     cases = {
         "truncated or damaged": (tmp_path / "whole.pt").read_bytes()[:50_000],
-        "truncated or": (DATA / "lama_tiny.weights.safetensors").read_bytes()[:100_000],
+        "truncated or": (FIXTURES / "lama_tiny.weights.safetensors").read_bytes()[:100_000],
         "is empty": b"",
         "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
         "not a safetensors": b"<!DOCTYPE html>",
-        "not a LaMa or UFFC generator": (DATA / "gan_losses.safetensors").read_bytes(),
+        "not a LaMa or UFFC generator": (FIXTURES / "gan_losses.safetensors").read_bytes(),
     }
     for cause, content in cases.items():
         (tmp_path / "model.pt").write_bytes(content)
@@ -207,7 +207,7 @@ def test_big_lama_equals_spandrel_and_goes_back_to_it(tmp_path):
         shapes = {
             key.removeprefix("generator."): list(t.shape) for key, t in to_lama(model).items()
         }
-        assert shapes == json.loads((DATA / "big_lama_keys.json").read_text())
+        assert shapes == json.loads((FIXTURES / "big_lama_keys.json").read_text())
 
         from uffc_fast.export.files import export
 
