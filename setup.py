@@ -7,14 +7,24 @@ import sys
 import tempfile
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 REQUIRED = os.environ.get("UFFC_REQUIRE_CUDA", "0") not in ("", "0")
 
 
+def find_packages() -> list[str]:
+    """Every folder of the package, and of kernels/, which an sdist holds without its symlink."""
+    packages = []
+    for name, folder in (("uffc_fast", "uffc_fast"), ("uffc_fast.kernels", "kernels")):
+        inside = find_namespace_packages(folder, exclude=["*__pycache__"])
+        packages += [name, *(f"{name}.{child}" for child in inside)]
+    return sorted(set(packages))
+
+
 def find_nvcc() -> str | None:
+    """The path of nvcc: at CUDACXX if that is set, or else on the PATH or in CUDA_HOME."""
     if named := os.environ.get("CUDACXX"):
         return shutil.which(named)
     home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
@@ -22,7 +32,10 @@ def find_nvcc() -> str | None:
 
 
 class CMakeBuild(build_ext):
+    """Hands the extension to CMake."""
+
     def build_extension(self, ext: Extension) -> None:
+        """Build `ext`. Raises `CompileError` if nvcc is missing or the build fails."""
         nvcc = find_nvcc()
         if nvcc is None:
             raise CompileError("nvcc is not on the PATH, in CUDA_HOME or at CUDACXX")
@@ -42,11 +55,10 @@ class CMakeBuild(build_ext):
         # A fresh folder each time: CMake's cache would name the tools of an isolated build that
         # pip has since deleted.
         with tempfile.TemporaryDirectory() as folder:
+            source = str(Path(__file__).resolve().parent)
+            configure = ["cmake", "-S", source, "-B", folder, "-GNinja", *options]
             try:
-                source = Path(__file__).resolve().parent
-                subprocess.run(
-                    ["cmake", "-S", source, "-B", folder, "-GNinja", *options], check=True
-                )
+                subprocess.run(configure, check=True)
                 subprocess.run(["cmake", "--build", folder], check=True)
             except (OSError, subprocess.CalledProcessError) as error:
                 raise CompileError(f"the CUDA extension did not build: {error}") from error
@@ -54,6 +66,7 @@ class CMakeBuild(build_ext):
 
 wanted = REQUIRED or find_nvcc() is not None
 setup(
+    packages=find_packages(),
     ext_modules=[Extension("uffc_fast._cuda", [], optional=not REQUIRED)] if wanted else [],
     cmdclass={"build_ext": CMakeBuild},
 )

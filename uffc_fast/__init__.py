@@ -1,7 +1,7 @@
 """Fourier-convolution inpainting (UFFC, LaMa, MAE-FAR) on fused kernels."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from uffc_fast.errors import BackendError, InputError, TrainingError, UffcError
 
@@ -48,8 +48,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+    globals()[name] = getattr(home, name)
     return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

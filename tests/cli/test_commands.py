@@ -6,12 +6,24 @@ import zipfile
 
 import pytest
 
+import uffc_fast as uf
 from support import ROOT, TOY, as_flags, uffc
 
 
 def test_help_does_not_import_torch():
     code = "import sys, uffc_fast.cli; assert not {'torch', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_version(capsys):
+    assert uffc("--version") == 0
+    assert capsys.readouterr().out == f"uffc {uf.__version__}\n"
+
+
+def test_dir_shows_the_public_names_and_nothing_else():
+    assert dir(uf) == sorted(uf.__all__)
+    assert {"inpaint", "load"} <= set(dir(uf))
+    assert all(callable(getattr(uf, name)) for name in dir(uf))
 
 
 def test_doctor_says_what_is_in_use(capsys):
@@ -63,9 +75,10 @@ def test_a_wheel_from_the_sdist_works_outside_the_checkout_with_no_nvcc(photos, 
     assert python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT).returncode == 0
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-    patterns = ("uffc_fast/*.py", "uffc_fast/*/*.py", "uffc_fast/*/*/*.py")
-    ours = {p.relative_to(ROOT) for pattern in patterns for p in ROOT.glob(pattern)}
+    ours = {p.relative_to(ROOT) for p in (ROOT / "uffc_fast").rglob("*.py")}
+    ours |= {"uffc_fast" / p.relative_to(ROOT) for p in (ROOT / "kernels").rglob("*.py")}
     assert {p.relative_to(tmp_path / "site") for p in (tmp_path / "site").rglob("*.py")} == ours
+    assert (tmp_path / "site" / "uffc_fast" / "inference" / "bricks.png").exists()
     code = "from uffc_fast import cli; assert 'site/' in cli.__file__; cli.main()"
     flags = as_flags(TOY | {"preset": "tiny"})
     assert (

@@ -7,9 +7,11 @@ import io
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+from uffc_fast import __version__
 from uffc_fast.cli import evaluation, inference, system, training
 from uffc_fast.console import printable
 from uffc_fast.errors import Interrupted, UffcError
@@ -35,26 +37,48 @@ for command in (
     app.command()(command)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"uffc {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
+
+
 def _make_printable(record: logging.LogRecord) -> bool:
     record.msg = printable(record.getMessage())
     record.args = ()
     return True
 
 
-def main(args: list[str] | None = None) -> None:
-    """Run the command with `args`, by default the process's own.
-
-    It always raises `SystemExit`. A failure that the user can mend is one line, not a traceback.
-    """
-    # Huge pages for PyTorch's large CPU tensors, which otherwise fault in 4 KiB at a time.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    logging.getLogger("uffc_fast").setLevel(logging.INFO)
-    logging.getLogger("uffc_fast").addFilter(_make_printable)
+def _configure_output() -> None:
+    log = logging.getLogger("uffc_fast")
+    log.setLevel(logging.INFO)
+    log.addFilter(_make_printable)
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # we name what matters of a file
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     if logging.lastResort is not None:  # it follows sys.stderr, which a progress bar redirects
         logging.lastResort.setLevel(logging.INFO)
+
+
+def main(args: list[str] | None = None) -> None:
+    """Run the command with `args`, by default the process's own.
+
+    Raises:
+        SystemExit: always. A failure that the user can mend is one line, not a traceback.
+    """
+    # Huge pages for PyTorch's large CPU tensors, which otherwise fault in 4 KiB at a time.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    _configure_output()
     try:
         app(args, prog_name="uffc")
     except Interrupted as stop:

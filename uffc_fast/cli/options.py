@@ -22,6 +22,7 @@ Overwrite = Annotated[
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print `rows` under `header`. Cells fold in a terminal; a pipe gets 200 columns."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -32,5 +33,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*map(printable, row))
     console = Console(markup=False, emoji=False, highlight=False)
-    console.width = console.width if console.is_terminal else 200
+    if not console.is_terminal:
+        console.width = 200
     console.print(table)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-import skimage.data
+from PIL import Image
 
 from uffc_fast.data.pictures import writing
 from uffc_fast.data.pictures.sheets import with_hole, write_sheet
@@ -12,6 +12,8 @@ from uffc_fast.inference.api import inpaint
 from uffc_fast.outputs import Outputs
 
 DEFAULT_SHEET = Path("demo.png")
+# scikit-image's `brick` (CC0), at half its size.
+_BRICKS = Path(__file__).with_name("bricks.png")
 
 
 def demo(out: Path | None = None, steps: int | None = None, overwrite: bool = False) -> float:
@@ -28,11 +30,14 @@ def demo(out: Path | None = None, steps: int | None = None, overwrite: bool = Fa
         outputs.named(out)
     writing.format_for(out)
     announce(pick_device())
-    grey = skimage.data.brick().reshape(256, 2, 256, 2).mean((1, 3)).round().astype(np.uint8)  # CC0
-    photo, hole = np.stack([grey] * 3, axis=2), np.zeros(grey.shape, bool)
+    with Image.open(_BRICKS) as bricks:
+        photo = np.array(bricks.convert("RGB"))
+        hole = np.zeros((bricks.height, bricks.width), bool)
     hole[108:148, 88:168] = True
-    result = inpaint(None, np.where(hole[..., None], 0, photo), hole, steps=steps)
-    write_sheet(
-        out, ["with a hole", "filled", "the photo"], [[with_hole(photo, hole), result, photo]], 320
-    )
-    return float(10 * np.log10(255**2 / np.mean((result[hole].astype(float) - photo[hole]) ** 2)))
+    blanked = np.where(hole[..., None], 0, photo)
+    result = inpaint(None, blanked, hole, steps=steps)
+
+    row = [with_hole(photo, hole), result, photo]
+    write_sheet(out, ["with a hole", "filled", "the photo"], [row], 320)
+    squared_error = (result[hole].astype(float) - photo[hole]) ** 2
+    return float(10 * np.log10(255**2 / squared_error.mean()))
