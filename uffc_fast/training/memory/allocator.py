@@ -24,7 +24,7 @@ _PROBE_BYTES = 1 << 25
 # Expandable segments grow by pages of 20 MiB, and so can pass the cap by one at either end.
 _OVERSHOOT = 40 * 2**20
 
-# glibc's `mallopt` parameters, the largest block that it keeps by itself, and the largest we let it.
+# glibc's `mallopt` parameters; the largest block that it keeps by itself, and under a budget.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _GLIBC_KEEPS, _HEAP_KEEPS = 32 * 2**20, 4 * 2**20
 
