@@ -18,9 +18,8 @@ _BUILDS = "https://pytorch.org/get-started/locally"
 def _too_old() -> str | None:
     """PyTorch counts a card that it has no code for, and fails at the first operation on it."""
     major, minor = torch.cuda.get_device_capability()
-    built = [
-        int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    ]
+    architectures = " ".join(torch.cuda.get_arch_list())
+    built = [int(number) for number in re.findall(r"sm_(\d+)", architectures)]
     if not built or 10 * major + minor >= min(built):
         return None
     return (
@@ -30,6 +29,7 @@ def _too_old() -> str | None:
 
 
 def usable() -> bool:
+    """Whether there is a card that this PyTorch can run on."""
     with warnings.catch_warnings(action="ignore"):  # `fault` says it better
         return torch.cuda.is_available() and _too_old() is None
 
@@ -41,11 +41,17 @@ def _from_the_driver() -> tuple[str, str] | None:
         answer = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
-    found = re.match(r"(.+), (\d[\d.]*)", answer.stdout)
-    return (found[1], found[2]) if found else None
+    found = re.match(r"(?P<name>.+), (?P<driver>\d[\d.]*)", answer.stdout)
+    return (found["name"], found["driver"]) if found else None
+
+
+def _major(version: str) -> int:
+    major, *_ = version.split(".")
+    return int(major)
 
 
 def _on_the_bus() -> bool:
+    """Whether the PCI bus has an NVIDIA card, with or without a driver."""
     return any(
         vendor.read_text().strip() == _NVIDIA
         and vendor.with_name("class").read_text().startswith(_DISPLAY_CLASS)
@@ -74,8 +80,8 @@ def fault() -> str | None:
             f"PyTorch {torch.__version__} was built without CUDA, so it cannot use the {name}. "
             f"Run `pip uninstall torch`, and install a CUDA build from {_BUILDS}"
         )
-    needed = _OLDEST_DRIVER.get(int(torch.version.cuda.split(".")[0]), 0)
-    if int(driver.split(".")[0]) < needed:
+    needed = _OLDEST_DRIVER.get(_major(torch.version.cuda), 0)
+    if _major(driver) < needed:
         return (
             f"the {name} has driver {driver}, and PyTorch for CUDA {torch.version.cuda} needs "
             f"{needed} or later. Update the driver, or install a build for an older CUDA from "

@@ -37,7 +37,9 @@ class Bar:
     """One task of a progress display. `progress` makes it."""
 
     def __init__(self, display: rich.Progress, task: rich.TaskID) -> None:
-        self._display, self._task, self._printed = display, task, time.monotonic()
+        self._display = display
+        self._task = task
+        self._printed_at = time.monotonic()
 
     def describe(self, note: str) -> None:
         """Show `note` beside the bar."""
@@ -46,25 +48,25 @@ class Bar:
     def advance(self) -> None:
         """Count one more item as done."""
         self._display.advance(self._task)
-        if (
-            not self._display.console.is_terminal
-            and time.monotonic() > self._printed + _LINE_SECONDS
-        ):
-            self._display.console.print(self._display)
-            self._printed = time.monotonic()
+        console = self._display.console
+        line_is_due = time.monotonic() > self._printed_at + _LINE_SECONDS
+        if line_is_due and not console.is_terminal:
+            console.print(self._display)
+            self._printed_at = time.monotonic()
 
 
 @contextlib.contextmanager
 def _display() -> Iterator[rich.Progress]:
     columns = (
         rich.TextColumn("{task.description}", markup=False),
-        rich.BarColumn(12),
+        rich.BarColumn(bar_width=12),
         rich.MofNCompleteColumn(),
         rich.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
         rich.TextColumn("{task.fields[note]}", markup=False),
     )
     console = Console(stderr=True)
-    console.width = console.width if console.is_terminal else 120
+    if not console.is_terminal:
+        console.width = 120
     with rich.Progress(
         *columns,
         console=console,
@@ -83,9 +85,9 @@ def _display() -> Iterator[rich.Progress]:
 def progress(title: str, total: int, done: int = 0) -> Iterator[Bar]:
     """Yield a bar named `title` for `total` items, of which `done` are already done."""
     with contextlib.ExitStack() as stack:
-        inner = bool(_shown)
-        display = _shown[0] if inner else stack.enter_context(_display())
+        nested = bool(_shown)
+        display = _shown[0] if nested else stack.enter_context(_display())
         task = display.add_task(printable(title), total=total, completed=done, note="")
-        if inner:
+        if nested:
             stack.callback(display.remove_task, task)
         yield Bar(display, task)

@@ -22,7 +22,12 @@ class NoRoomError(TrainingError):
 
 
 class Interrupted(BaseException):
-    """Training was told to stop, and has saved its checkpoint."""
+    """Training was told to stop, and has saved its checkpoint.
+
+    Args:
+        message: what to tell the user.
+        signal: the number of the signal. The command exits with 128 more than it.
+    """
 
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)

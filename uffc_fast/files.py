@@ -16,10 +16,11 @@ def files_under(root: Path) -> Iterator[Path]:
     """
     visited = set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        if os.path.realpath(folder) in visited:
+        real = os.path.realpath(folder)
+        if real in visited:
             subfolders.clear()
             continue
-        visited.add(os.path.realpath(folder))
+        visited.add(real)
         subfolders.sort()
         yield from (Path(folder, name) for name in sorted(names))
 
@@ -29,6 +30,9 @@ def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a path of the same name in a hidden folder. It replaces `path` once it is on disk.
 
     Missing folders are made. If the block raises, `path` stays as it was.
+
+    Raises:
+        OSError: the folder cannot be written to, or the block wrote nothing.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as folder:

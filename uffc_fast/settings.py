@@ -6,7 +6,7 @@ import difflib
 import math
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -15,6 +15,10 @@ import yaml
 from uffc_fast.errors import InputError
 
 Settings = TypeVar("Settings")
+# A field's annotation, such as `int | None` or `Literal[...]`. Python has no type for these.
+Annotation = Any
+# A setting's value. Its type is known only from its key.
+Value = Any
 
 MAX_FILE_BYTES = 1 << 18
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -22,24 +26,32 @@ _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: 
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The nearest choice, by its full name or by the part after its last dot."""
-    choices = list(choices)
+    """A question that offers the choice nearest to `word`, whole or after its last dot."""
+
+    def last_part(key: str) -> str:
+        return key.split(".")[-1]
 
     def likeness(choice: str) -> float:
-        pairs = ((word, choice), (word.rpartition(".")[2], choice.rpartition(".")[2]))
+        pairs = ((word, choice), (last_part(word), last_part(choice)))
         return sum(difflib.SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
 
     return f"did you mean {max(choices, key=likeness)!r}?"
 
 
-def check_ranges(settings: Any, **ranges: tuple[float, float]) -> None:
+def check_ranges(settings: object, **ranges: tuple[float, float]) -> None:
+    """Check fields of `settings` against `name=(lowest, highest)`. None always passes.
+
+    Raises:
+        InputError: a field is out of its range.
+    """
     for name, (low, high) in ranges.items():
         number = getattr(settings, name)
         if number is not None and not low <= number <= high:
             raise InputError(f"{name} must be from {low:g} to {high:g}, not {number}")
 
 
-def _scalar(kind: type, given: Any) -> Any:
+def _scalar(kind: type, given: Value) -> str | bool | float | None:
+    """`given` as a `kind`, or None if it is not one."""
     if kind is str and isinstance(given, str | Path):
         return str(given)
     if kind is bool:
@@ -52,12 +64,15 @@ def _scalar(kind: type, given: Any) -> Any:
     return None
 
 
-def _typed(kind: Any, given: Any, key: str) -> Any:
-    origin, options = typing.get_origin(kind), typing.get_args(kind)
+def _typed(kind: Annotation, given: object, key: str) -> Value:
+    """`given` as the field `key`, whose annotation is `kind`, would hold it."""
+    origin = typing.get_origin(kind)
+    options = typing.get_args(kind)
     shown = f"a {type(given).__name__}" if isinstance(given, dict | list) else repr(given)
     if origin in (types.UnionType, typing.Union):
         empty = given is None or (isinstance(given, str) and given.lower() in ("null", "~", ""))
-        return None if empty else _typed(options[0], given, key)
+        kind_if_set, *_ = options
+        return None if empty else _typed(kind_if_set, given, key)
     if origin is Literal:
         if given not in options:
             near = suggestion(given if isinstance(given, str) else "", options)
@@ -74,7 +89,7 @@ def _typed(kind: Any, given: Any, key: str) -> Any:
     return result
 
 
-def _fields(kind: type, prefix: str = "") -> dict[str, Any]:
+def _fields(kind: type, prefix: str = "") -> dict[str, Annotation]:
     """Every dotted key, sections included, with its type."""
     found = {}
     for name, hint in typing.get_type_hints(kind).items():
@@ -84,9 +99,19 @@ def _fields(kind: type, prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def dotted(kind: type, given: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested or dotted keys -> dotted keys with checked, typed values."""
-    fields, flat = _fields(kind), {}
+def dotted(kind: type, given: Mapping[str, object], prefix: str = "") -> dict[str, Value]:
+    """`given` under dotted keys, each value converted to its field's type.
+
+    Args:
+        kind: the dataclass of the settings.
+        given: values or their text, under nested or dotted keys.
+        prefix: the section that `given` belongs to, with its dot.
+
+    Raises:
+        InputError: a key is unknown, or a value is not of its field's type.
+    """
+    fields = _fields(kind)
+    flat = {}
     for name, item in given.items():
         key = f"{prefix}{name}"
         if key not in fields:
@@ -101,24 +126,33 @@ def dotted(kind: type, given: Mapping[str, Any], prefix: str = "") -> dict[str, 
     return flat
 
 
-def updated(settings: Settings, given: Mapping[str, Any]) -> Settings:
-    changes: dict[str, Any] = {}
-    sections: dict[str, dict[str, Any]] = {}
+def updated(settings: Settings, given: Mapping[str, object]) -> Settings:
+    """A copy of the dataclass `settings` with the changes in `given`, as `dotted` takes them.
+
+    Raises:
+        InputError: a key is unknown, or a value has the wrong type or is out of range.
+    """
+    changes: dict[str, Value] = {}
+    sections: dict[str, dict[str, Value]] = {}
     for key, item in dotted(type(settings), given).items():
         head, _, rest = key.partition(".")
         if rest:
             sections.setdefault(head, {})[rest] = item
         else:
             changes[key] = item
-    changes.update({k: updated(getattr(settings, k), v) for k, v in sections.items()})
+    for name, section in sections.items():
+        changes[name] = updated(getattr(settings, name), section)
     return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
 
 
 class _Loader(yaml.BaseLoader):
     """Reads every value as text, since the field's type says what it means."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping, seen = super().construct_mapping(node, deep), set()
+    def construct_mapping(
+        self, node: yaml.MappingNode, deep: bool = False
+    ) -> dict[Hashable, Value]:
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
         for key, _ in node.value:
             if key.value in seen:
                 raise yaml.YAMLError(f"line {key.start_mark.line + 1} sets {key.value!r} again")
@@ -126,7 +160,13 @@ class _Loader(yaml.BaseLoader):
         return mapping
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Value]:
+    """The mapping in the YAML file at `path`, with every scalar as text.
+
+    Raises:
+        InputError: the file is too large, is not YAML, repeats a key or holds no mapping.
+        OSError: it cannot be read.
+    """
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is over {MAX_FILE_BYTES >> 10} KiB, too large for a config")
     try:
@@ -140,6 +180,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
+    """The keys and texts of `key=value` strings. Raises `InputError` for one with no `=`."""
     parsed = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")

@@ -17,6 +17,10 @@ from uffc_fast.weights.tensors import State, check_shapes, fill
 _STEM = "1.ffc.convl2l.weight"
 _UNIT = "5.conv1.ffc.convg2g.fu."
 _UNUSED = re.compile(r"num_batches_tracked$|\.fu\.norm\.")
+# LaMa's generator is one `Sequential`. It starts with a padding and the encoder's stages, so these
+# are the places of the first block and, counted from the end of the blocks, of the decoder's parts.
+_FIRST_BLOCK, _DECODER, _HEAD = 5, 1, 11
+_ENCODER_STAGES, _DECODER_STAGES = 4, 3
 _LAYER = {
     "from_local": ["ffc.convl2l", "ffc.convl2g"],
     "global_to_local": ["ffc.convg2l"],
@@ -33,23 +37,28 @@ _LAYER = {
 
 def _modules(blocks: int) -> dict[str, list[str]]:
     """Each of our modules and LaMa's: two where ours holds a local and a global part as one."""
-    names = {"decoder.head": [f"{blocks + 16}"]}
-    for i in range(4):
-        sides = "lg" if i == 3 else "l"
+    after_blocks = _FIRST_BLOCK + blocks
+    names = {"decoder.head": [f"{after_blocks + _HEAD}"]}
+    for i in range(_ENCODER_STAGES):
+        sides = "lg" if i == _ENCODER_STAGES - 1 else "l"
         names[f"encoder.stages.{i}.conv"] = [f"{i + 1}.ffc.convl2{side}" for side in sides]
         names[f"encoder.stages.{i}.norm"] = [f"{i + 1}.bn_{side}" for side in sides]
     for i in range(blocks):
         for ours, theirs in (("first", "conv1"), ("second", "conv2")):
             for part, originals in _LAYER.items():
-                names[f"blocks.{i}.{ours}.{part}"] = [f"{i + 5}.{theirs}.{o}" for o in originals]
-    for i in range(3):
-        names[f"decoder.stages.{i}.conv"] = [f"{blocks + 6 + 3 * i}"]
-        names[f"decoder.stages.{i}.norm"] = [f"{blocks + 7 + 3 * i}"]
+                layer = f"{_FIRST_BLOCK + i}.{theirs}"
+                names[f"blocks.{i}.{ours}.{part}"] = [f"{layer}.{name}" for name in originals]
+    for i in range(_DECODER_STAGES):
+        conv = after_blocks + _DECODER + 3 * i  # a stage is a convolution, a BatchNorm and a ReLU
+        names[f"decoder.stages.{i}.conv"] = [f"{conv}"]
+        names[f"decoder.stages.{i}.norm"] = [f"{conv + 1}"]
     return names
 
 
 def _keys(model: Generator) -> dict[str, list[str]]:
-    modules, keys = _modules(model.config.blocks), {}
+    """Each key of our state dict, and the one or two that LaMa has for it."""
+    modules = _modules(model.config.blocks)
+    keys = {}
     for key in model.state_dict():
         module, _, leaf = key.rpartition(".")
         keys[key] = [f"{theirs}.{ORIGINAL_KEYS.get(leaf, leaf)}" for theirs in modules[module]]
@@ -57,6 +66,7 @@ def _keys(model: Generator) -> dict[str, list[str]]:
 
 
 def _split(model: Generator) -> State:
+    """The weights under LaMa's keys. Of a joined tensor, the first quarter is the local part."""
     state = model.state_dict()
     parts: State = {}
     for key, theirs in _keys(model).items():
@@ -71,10 +81,15 @@ def _architecture(state: State) -> ModelConfig:
     width = len(state[_STEM])
     if _UNIT + "locMap" not in state:
         inflated = state[_UNIT + "conv_layer.weight"].shape[-1] == 3
-        return ModelConfig("inflated-ffc" if inflated else "ffc", width, blocks, equalize=False)
+        return ModelConfig(
+            unit="inflated-ffc" if inflated else "ffc", width=width, blocks=blocks, equalize=False
+        )
     rows, columns = state[_UNIT + "locMap"].shape
     return ModelConfig(
-        *("uffc", width, blocks, state[_UNIT + ORIGINAL_KEYS["range_weight"]].shape[-1]),
+        unit="uffc",
+        width=width,
+        blocks=blocks,
+        range_kernel=state[_UNIT + ORIGINAL_KEYS["range_weight"]].shape[-1],
         equalize=False,
         size=max(MIN_SIDE, STRIDE * rows),
         position_size=(rows, 2 * columns - 2),
@@ -84,7 +99,8 @@ def _architecture(state: State) -> ModelConfig:
 def from_lama(state: Mapping[str, Tensor], source: object) -> Generator:
     """The generator in `state`, under any prefix, with either unit.
 
-    Raises `InputError`, naming `source`, if a tensor is missing or would be dropped.
+    Raises:
+        InputError: a tensor is missing or would be dropped. The message names `source`.
     """
     part = generator_part(state, _STEM, source)
     theirs = {key: tensor for key, tensor in part.items() if not _UNUSED.search(key)}
@@ -104,7 +120,11 @@ def from_lama(state: Mapping[str, Tensor], source: object) -> Generator:
 
 
 def to_lama(model: Generator) -> State:
-    """The weights under LaMa's keys. Raises `InputError` for a model that LaMa cannot run."""
+    """Copies of `model`'s weights, on the CPU and under the keys of LaMa's checkpoints.
+
+    Raises:
+        InputError: LaMa cannot run this model.
+    """
     config = model.config
     if config.unit != "ffc" or config.has_priors:
         what = "a model with priors" if config.has_priors else f"the {config.unit} unit"

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,16 +27,21 @@ _DISCRIMINATOR = "model0.0.weight"
 
 
 def save(model: Generator, path: str | os.PathLike[str]) -> None:
-    """Write a safetensors file with the architecture and the format version in its metadata."""
+    """Write `model` to `path` as safetensors, with its architecture in the metadata.
+
+    Raises:
+        OSError: the file cannot be written. One that was there stays as it was.
+    """
     # A layer that replaced one of ours, such as SyncBatchNorm, would add its batch counter.
     state = {key: t for key, t in model.state_dict().items() if not key.endswith(COUNTER)}
     tensors.write(Path(path), state, {"architecture": asdict(model.config)})
 
 
-def generator_from(state: tensors.State, header: Mapping[str, Any], source: object) -> Generator:
+def generator_from(state: tensors.State, header: tensors.Header, source: object) -> Generator:
     """The generator in what `tensors.read` returned, in evaluation mode and without its MAE.
 
-    Raises `InputError`, naming `source`, if there is none or it is not whole.
+    Raises:
+        InputError: there is none, or it is not whole. The message names `source`.
     """
     if tensors.VERSION in header:  # a file of our own
         if not isinstance(header.get("architecture"), dict):
@@ -59,20 +63,35 @@ def generator_from(state: tensors.State, header: Mapping[str, Any], source: obje
 
 
 def discriminator_from(state: tensors.State, source: object) -> Discriminator | None:
-    """The discriminator of one of our checkpoints or of LaMa's, if it has one."""
+    """The discriminator in `state`, from one of our checkpoints or LaMa's. None if it has none.
+
+    Raises:
+        InputError: it is not whole. The message names `source`.
+    """
     first = next((k for k in state if f".{k}".endswith(f".discriminator.{_DISCRIMINATOR}")), None)
     if first is None:
         return None
     with torch.device("meta"):
         network = Discriminator(len(state[first]))
     own = tensors.under(state, first.removesuffix(_DISCRIMINATOR))
-    tensors.fill(network, {k: t for k, t in own.items() if k.endswith(("weight", "bias"))}, source)
+    parameters = {key: tensor for key, tensor in own.items() if key.endswith(("weight", "bias"))}
+    tensors.fill(network, parameters, source)
     return network
 
 
 def attach_mae(model: Generator, mae: Mae | None = None, source: str | None = None) -> None:
-    """Give a model with priors its MAE: any one if the model is new, else the very same."""
-    config, source = model.config, source or model.config.mae
+    """Give a model with priors its MAE: any one if the model is new, else the very same.
+
+    Args:
+        model: the generator. Its config then records the MAE's digest.
+        mae: the MAE, if it is loaded already.
+        source: where to load it from; by default, where the model's config says.
+
+    Raises:
+        InputError: the MAE cannot be loaded, or the model was trained with another.
+    """
+    config = model.config
+    source = source or config.mae
     try:
         mae = mae or load_mae(source)
     except InputError as error:
@@ -86,8 +105,17 @@ def attach_mae(model: Generator, mae: Mae | None = None, source: str | None = No
     model.config = replace(config, mae_digest=mae.digest)
 
 
-def create_model(preset: str = "uffc", **overrides: Any) -> Generator:
-    """A new generator. `overrides` are fields of `ModelConfig`, such as `width` and `blocks`."""
+def create_model(preset: str = "uffc", **overrides: object) -> Generator:
+    """A generator with random weights, in training mode.
+
+    Args:
+        preset: the architecture's name, such as `uffc`, `big-lama` or `tiny`.
+        **overrides: fields of `ModelConfig`, such as `width` and `blocks`.
+
+    Raises:
+        InputError: the preset or a field is unknown, a value is out of range, or the model has
+            priors and its MAE cannot be loaded.
+    """
     model = new_generator(updated(configs.preset(preset), overrides))
     if model.config.has_priors:
         attach_mae(model)
@@ -99,17 +127,22 @@ def load(
 ) -> Generator:
     """A generator, on the CPU and in evaluation mode. Nothing in the file is run.
 
-    `source` is a file, a folder, a Hugging Face repository's name or a state dict. Besides our
-    models, checkpoints and state dicts it may hold weights in LaMa's key layout, with either unit.
-    `mae` says where a model with priors finds its MAE, if that has moved.
+    Args:
+        source: a file, a folder, a Hugging Face repository's name or a state dict. Besides our
+            models, checkpoints and state dicts it may hold weights in LaMa's key layout, with
+            either unit.
+        mae: where a model with priors finds its MAE, if that has moved.
 
-    Raises `InputError` if it is missing or damaged, or has parts that would be dropped.
+    Raises:
+        InputError: `source` is missing or damaged, or has parts that would be dropped.
     """
     if isinstance(source, Mapping):
-        model = generator_from(*tensors.unpack(source), "the state dict")
+        state, header = tensors.unpack(source)
+        model = generator_from(state, header, source="the state dict")
     else:
         path = locate(source)
-        model = generator_from(*tensors.read(path), path)
+        state, header = tensors.read(path)
+        model = generator_from(state, header, source=path)
     if model.config.has_priors:
         attach_mae(model, source=mae)
     return model

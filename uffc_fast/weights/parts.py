@@ -40,8 +40,9 @@ def _refuse_other_parts(state: Mapping[str, Tensor], prefixes: list[str], source
 def generator_part(state: Mapping[str, Tensor], first_key: str, source: object) -> State:
     """The tensors of the generator that has `first_key`, without their prefix.
 
-    Raises `InputError`, naming `source`, unless there is one such generator and all the rest of
-    `state` serves only to train it.
+    Raises:
+        InputError: `state` has no such generator or several, or holds something else that does not
+            only serve to train it. The message names `source`.
     """
     every = prefixes_of(state, first_key)
     if not every:
@@ -52,4 +53,5 @@ def generator_part(state: Mapping[str, Tensor], first_key: str, source: object) 
     if len(chosen) > 1:
         raise InputError(f"{source} holds several generators, under {', '.join(chosen)}")
     _refuse_other_parts(state, every, source)
-    return under(state, chosen[0])
+    (prefix,) = chosen
+    return under(state, prefix)

@@ -10,7 +10,7 @@ import math
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,51 +28,68 @@ MAX_BYTES = 16 << 30  # unpacked; big-lama's checkpoint has 0.4 GiB
 _MAX_PICKLE_BYTES = 64 << 20
 
 
+class _Storage(NamedTuple):
+    kind: str  # a key of `_STORAGES`; an inert class for any other type
+    member: str  # its name in the archive
+
+
 class _Place(NamedTuple):
-    storage: tuple[Any, ...]  # "storage", type, member's name, device, length
+    storage: _Storage
     offset: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 
 
-class _Inert(dict[Any, Any]):
+def _place(
+    storage: tuple[str, ...],
+    offset: int,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    *_: object,
+) -> _Place:
+    """Takes the arguments of `torch._utils._rebuild_tensor_v2`."""
+    _tag, kind, member, *_device_and_length = storage
+    return _Place(_Storage(kind, member), offset, shape, stride)
+
+
+class _Inert(dict[object, object]):
     """Stands for any object. It keeps its attributes and items as its own items."""
 
-    def __init__(self, *args: Any, **_: Any) -> None:
+    def __init__(self, *args: object, **_: object) -> None:
         super().__init__()
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         if isinstance(state, dict):
             self.update(state)
 
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)
 
-    def __call__(self, *args: Any) -> "_Inert":
+    def __call__(self, *args: object) -> "_Inert":
         return self
 
-    def extend(self, items: Any) -> None:
+    def extend(self, items: object) -> None:
         """Pickle fills lists through this; no weights are kept in lists."""
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         # New objects each time, since a pickle can set attributes on what it is given.
         if module == "torch" and name in _STORAGES:
             return name
         if module == "torch._utils" and name == "_rebuild_tensor_v2":
-            return lambda *args: _Place(*args[:4])
+            return lambda *args: _place(*args)  # noqa: PLW0108
         if module == "torch._utils" and name == "_rebuild_parameter":
             return lambda tensor, *_: tensor
         return type("Inert", (_Inert,), {})
 
-    def persistent_load(self, pid: Any) -> Any:
+    def persistent_load(self, pid: object) -> object:
         return pid
 
 
-def _collect(node: Any, prefix: str, seen: set[int], found: dict[str, _Place | str]) -> None:
-    if isinstance(node, _Place) and isinstance(node.storage[1], str):
-        found[prefix[:-1]] = node
+def _collect(node: object, prefix: str, seen: set[int], found: dict[str, _Place | str]) -> None:
+    if isinstance(node, _Place) and isinstance(node.storage.kind, str):
+        found[prefix.removesuffix(".")] = node
     elif isinstance(node, str) and prefix.endswith(f".{RECORD}."):
         found[RECORD] = node
     elif isinstance(node, dict) and id(node) not in seen:
@@ -85,17 +102,20 @@ def _collect(node: Any, prefix: str, seen: set[int], found: dict[str, _Place | s
 def read_archive(path: Path) -> dict[str, Tensor | str]:
     """Every tensor that is reached through named keys, under its dotted name, and any `RECORD`.
 
-    Raises `ValueError` for an archive that is too large or is not PyTorch's.
+    Raises:
+        ValueError: the archive at `path` is too large, or is not PyTorch's.
     """
     with zipfile.ZipFile(path) as archive:
-        index = next((n for n in archive.namelist() if n.split("/")[1:] == ["data.pkl"]), None)
+        pickles = (name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")
+        index = next(pickles, None)
         if index is None:
             raise ValueError("it is a zip file with no PyTorch data; unpack it and give the folder")
         unpacked = sum(member.file_size for member in archive.infolist())
         if unpacked > MAX_BYTES or archive.getinfo(index).file_size > _MAX_PICKLE_BYTES:
             raise ValueError(f"it unpacks to more than a model does (limit {MAX_BYTES >> 30} GiB)")
+        root = _Unpickler(io.BytesIO(archive.read(index))).load()
         places: dict[str, _Place | str] = {}
-        _collect(_Unpickler(io.BytesIO(archive.read(index))).load(), "", set(), places)
+        _collect(root, prefix="", seen=set(), found=places)
 
         @functools.cache
         def storage(kind: str, member: str) -> Tensor:
@@ -107,7 +127,7 @@ def read_archive(path: Path) -> dict[str, Tensor | str]:
             if isinstance(place, str):
                 contents[name] = place
                 continue
-            flat = storage(*place.storage[1:3])
+            flat = storage(place.storage.kind, place.storage.member)
             if math.prod(place.shape) <= flat.numel():  # not a broadcast view
                 contents[name] = flat.as_strided(place.shape, place.stride, place.offset)
         return contents

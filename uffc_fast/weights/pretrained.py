@@ -43,7 +43,11 @@ _MAE_KEYS = [
 
 
 def load_resnet(source: str) -> FrozenResNet:
-    """From timm's or torchvision's ResNet, or LaMa's ADE20K encoder."""
+    """The perceptual loss's network, from timm's or torchvision's ResNet or LaMa's ADE20K encoder.
+
+    Raises:
+        InputError: `source`, a file, folder or repository, is missing or holds something else.
+    """
     state, _ = tensors.read(locate(source))
     last = "layer4.0.conv1.weight"
     prefix = next((key.removesuffix(last) for key in state if key.endswith(last)), "")
@@ -64,10 +68,11 @@ def _fit_positions(positions: Tensor) -> Tensor:
 
     For its decoder it resizes them as one long row, which moves most patches to another place.
     """
-    side = round((positions.shape[1] - 1) ** 0.5)
-    grid = positions[:, 1:].float().unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    class_token, patches = positions.tensor_split([1], dim=1)  # [1, 1, D] and [1, side², D]
+    side = round(patches.size(1) ** 0.5)
+    grid = patches.float().unflatten(1, (side, side)).permute(0, 3, 1, 2)
     grid = F.interpolate(grid, (GRID, GRID), mode="bicubic")
-    return torch.cat((positions[:, :1], grid.flatten(2).transpose(1, 2)), dim=1)
+    return torch.cat((class_token, grid.flatten(2).transpose(1, 2)), dim=1)
 
 
 def _from_transformers(theirs: tensors.State) -> tensors.State:
@@ -101,7 +106,11 @@ def _digest(mae: Mae) -> str:
 
 
 def load_mae(source: str) -> Mae:
-    """From transformers' `ViTMAEForPreTraining`, or from the result of `uffc train-mae`."""
+    """A frozen MAE, from transformers' `ViTMAEForPreTraining` or the result of `uffc train-mae`.
+
+    Raises:
+        InputError: `source`, a file, folder or repository, is missing or holds something else.
+    """
     path = locate(source)
     state, header = tensors.read(path)
     try:
@@ -109,18 +118,20 @@ def load_mae(source: str) -> Mae:
             settings = header["mae"]
             state = tensors.under(state, tensors.AVERAGE) if "step" in header else state
         else:
-            state, beside = _from_transformers(state), path.with_name("config.json")
+            state = _from_transformers(state)
+            beside = path.with_name("config.json")
             settings = json.loads(beside.read_bytes()) if beside.exists() else {}
     except (KeyError, ValueError) as error:
         raise InputError(f"{source} is not a ViT-MAE with its decoder: {error}") from error
     known = {field.name for field in fields(MaeConfig)}
+    config = updated(MaeConfig(), {key: item for key, item in settings.items() if key in known})
     with torch.device("meta"):
-        mae = Mae(updated(MaeConfig(), {k: v for k, v in settings.items() if k in known}))
+        mae = Mae(config)
     tensors.fill(mae, state, source)
     mae.digest = _digest(mae)
     return mae.requires_grad_(False).eval()
 
 
 def save_mae(mae: Mae, path: Path) -> None:
-    """Write `mae` in the form that `load_mae` reads."""
+    """Write `mae` to `path` in the form that `load_mae` reads. Raises `OSError` if it cannot."""
     tensors.write(path, mae.state_dict(), {"mae": asdict(mae.config)})

@@ -9,17 +9,18 @@ from uffc_fast.errors import InputError
 
 _SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 # Our runs and the hub's convention; then LaMa's release, as it unpacks.
-_USUAL = ("model.safetensors", "models/best.ckpt", "big-lama/models/best.ckpt", "pytorch_model.bin")
+_DEFAULT = "model.safetensors"
+_USUAL = (_DEFAULT, "models/best.ckpt", "big-lama/models/best.ckpt", "pytorch_model.bin")
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def _choose(names: Iterable[str], where: object) -> str:
     weights = sorted(n for n in names if n.lower().endswith(_SUFFIXES))
-    for group in (
-        *([name] for name in _USUAL if name in weights),
-        [name for name in weights if name.endswith(".safetensors")],
-        weights,
-    ):
+    for name in _USUAL:
+        if name in weights:
+            return name
+    safetensors = [name for name in weights if name.endswith(".safetensors")]
+    for group in (safetensors, weights):
         if len(group) == 1:
             return group[0]
     if weights:
@@ -31,7 +32,7 @@ def _download(repository: str) -> Path:
     import huggingface_hub as hub
 
     try:
-        cached = hub.try_to_load_from_cache(repository, _USUAL[0])
+        cached = hub.try_to_load_from_cache(repository, _DEFAULT)
         if isinstance(cached, str):
             return Path(cached)
         try:
@@ -56,7 +57,14 @@ def _download(repository: str) -> Path:
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
-    """The weights file that `source` stands for. Only a string can name a repository."""
+    """The weights file that `source` stands for, downloaded if need be.
+
+    Args:
+        source: a file, a folder or a Hugging Face repository. Only a string can name a repository.
+
+    Raises:
+        InputError: it is missing or out of reach, or has no model file or several.
+    """
     path = Path(source).expanduser()
     if path.is_dir():
         files = (file for depth in ("*", "*/*", "*/models/*") for file in path.glob(depth))

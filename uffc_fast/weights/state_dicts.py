@@ -7,7 +7,6 @@ which `torch.save` keeps. One that has lost that is judged by its shapes.
 import json
 import logging
 from dataclasses import asdict, replace
-from typing import Any
 
 from uffc_fast.errors import InputError
 from uffc_fast.models.config import MIN_SIDE, PRESETS, STRIDE, ModelConfig
@@ -20,7 +19,7 @@ _log = logging.getLogger("uffc_fast")
 FIRST_KEY = "encoder.stages.0.conv.weight"
 
 
-def _record(model: Generator, state: State, prefix: str, metadata: dict[str, Any]) -> None:
+def _record(model: Generator, state: State, prefix: str, metadata: dict[str, object]) -> None:
     metadata[RECORD] = json.dumps(asdict(model.config))
 
 
@@ -33,7 +32,7 @@ def new_generator(config: ModelConfig) -> Generator:
 
 def _by_shapes(state: State) -> ModelConfig:
     blocks = len({key.split(".")[1] for key in state if key.startswith("blocks.")})
-    config = ModelConfig("spatial", len(state[FIRST_KEY]), blocks)
+    config = ModelConfig(unit="spatial", width=len(state[FIRST_KEY]), blocks=blocks)
     unit = under(state, "blocks.0.first.unit.")
     if not unit:
         return config
@@ -56,7 +55,8 @@ def _by_shapes(state: State) -> ModelConfig:
 def inferred_architecture(state: State, source: object) -> ModelConfig:
     """What the shapes in `state` show. The rest is taken from a like preset, and that is logged.
 
-    Raises `InputError`, naming `source`, for a model with priors, or one that is not whole.
+    Raises:
+        InputError: the model has priors, or is not whole. The message names `source`.
     """
     remedy = "use uf.create_model(preset, ...).load_state_dict(state)"
     if under(state, "priors."):
@@ -71,6 +71,8 @@ def inferred_architecture(state: State, source: object) -> ModelConfig:
     _log.warning(
         "%s has no record of its architecture, so equalize=%s and adaclip=True are assumed; "
         "for anything else, %s.",
-        *(source, config.equalize, remedy),
+        source,
+        config.equalize,
+        remedy,
     )
     return config

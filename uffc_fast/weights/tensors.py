@@ -20,9 +20,12 @@ MODEL_VERSION = 1
 CHECKPOINT_VERSION = 2  # adds a checksum, and schedules that follow the run's length
 VERSION = "format_version"
 _FORMAT = "uffc-fast"
+_INDEX_START = 8  # a safetensors file has its JSON index after that many bytes of length
 AVERAGE = "average."  # where a checkpoint keeps the weights that a model file would hold
 
 State = dict[str, Tensor]
+# What one of our files stores beside its tensors: JSON values, which each reader checks.
+Header = dict[str, Any]
 
 
 def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
@@ -45,10 +48,20 @@ def _is_utf8(path: Path) -> bool:
 def write(
     path: Path,
     tensors: Mapping[str, Tensor],
-    header: Mapping[str, Any],
+    header: Mapping[str, object],
     version: int = MODEL_VERSION,
 ) -> None:
-    """A safetensors file whose metadata holds the format version and each of `header` as JSON."""
+    """Write a safetensors file, whole or not at all.
+
+    Args:
+        path: where. Missing folders are made.
+        tensors: on any device, with any strides.
+        header: each of these goes into the metadata as JSON.
+        version: of the format. From `CHECKPOINT_VERSION` on, the file has a checksum.
+
+    Raises:
+        OSError: it cannot be written.
+    """
     metadata = {key: json.dumps(item) for key, item in header.items()}
     metadata |= {"format": _FORMAT, VERSION: str(version)}
     plain = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
@@ -70,14 +83,15 @@ def write(
 def _tensors_and_metadata(path: Path) -> tuple[State, dict[str, str]]:
     if not _is_utf8(path):
         content = path.read_bytes()
-        index = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        length = int.from_bytes(content[:_INDEX_START], "little")
+        index = json.loads(content[_INDEX_START : _INDEX_START + length])
         return safetensors.torch.load(content), index.get("__metadata__") or {}
     with safetensors.safe_open(path, "pt") as file:
         tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         return tensors, dict(file.metadata() or {})
 
 
-def _read_safetensors(path: Path) -> tuple[State, dict[str, Any]]:
+def _read_safetensors(path: Path) -> tuple[State, Header]:
     tensors, metadata = _tensors_and_metadata(path)
     if metadata.get("format") != _FORMAT:
         return tensors, {}
@@ -95,34 +109,36 @@ def _read_safetensors(path: Path) -> tuple[State, dict[str, Any]]:
     return tensors, {key: json.loads(text) for key, text in metadata.items()}
 
 
-def _leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(node: object, prefix: str = "") -> Iterator[tuple[str, object]]:
     if not isinstance(node, Mapping):
-        yield prefix[:-1], node
+        yield prefix.removesuffix("."), node
         return
     for key, child in [*node.items(), ("_metadata", getattr(node, "_metadata", None))]:
         yield from _leaves(child, f"{prefix}{key}.")
 
 
-def unpack(nested: Any) -> tuple[State, dict[str, Any]]:
+def unpack(nested: object) -> tuple[State, Header]:
     """The tensors in `nested` mappings under dotted names, and a header, as from `read`.
 
     The header is empty, unless a state dict among them records its architecture.
     """
     leaves = dict(_leaves(nested))
-    records = [text for key, text in leaves.items() if key.endswith(RECORD)]
+    records = [str(text) for key, text in leaves.items() if key.endswith(RECORD)]
     header = {"architecture": json.loads(records[0])} if records else {}
     return {key: leaf for key, leaf in leaves.items() if isinstance(leaf, Tensor)}, header
 
 
-def read(path: Path) -> tuple[State, dict[str, Any]]:
+def read(path: Path) -> tuple[State, Header]:
     """The tensors of a safetensors, PyTorch or TorchScript file, and our header if it has one.
 
-    Raises `InputError` if the file is damaged, is of another kind or has a later format.
+    Raises:
+        InputError: the file at `path` is damaged, is of another kind or has a later format.
+        OSError: it cannot be opened.
     """
     with path.open("rb") as file:
         start = file.read(16)
     try:
-        if start[8:9] == b"{":
+        if start.startswith(b"{", _INDEX_START):
             return _read_safetensors(path)
         if start.startswith(b"PK"):
             return unpack(read_archive(path))
@@ -145,8 +161,10 @@ def under(state: Mapping[str, Tensor], prefix: str) -> State:
     return {k.removeprefix(prefix): t for k, t in state.items() if k.startswith(prefix)}
 
 
-def check_shapes(expected: Mapping[str, Any], found: Mapping[str, Tensor], source: object) -> None:
-    """`found` must have exactly the keys of `expected`, with the same shapes."""
+def check_shapes(
+    expected: Mapping[str, Tensor], found: Mapping[str, Tensor], source: object
+) -> None:
+    """Raise `InputError`, naming `source`, unless `found` has `expected`'s keys and shapes."""
     faults = [f"{key} is missing" for key in expected if key not in found]
     faults += [f"{key} is unexpected" for key in found if key not in expected]
     faults += [
@@ -160,14 +178,18 @@ def check_shapes(expected: Mapping[str, Any], found: Mapping[str, Tensor], sourc
 
 
 def check_finite(state: Mapping[str, Tensor], source: object) -> None:
-    """Raise `InputError` if a tensor holds NaN or infinity."""
+    """Raise `InputError`, naming `source`, if a tensor of `state` holds NaN or infinity."""
     for key, tensor in state.items():
         if not tensor.sum().isfinite():
             raise InputError(f"{source} is damaged: {key} is not finite")
 
 
 def fill(module: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
-    """Give a module made on the meta device its own float32 copies of `state`, strictly."""
+    """Give a module made on the meta device its own float32 copies of `state`.
+
+    Raises:
+        InputError: a key or shape differs, or a value is not finite. The message names `source`.
+    """
     empty = module.state_dict()
     check_shapes(empty, state, source)
     copies = {
