@@ -10,13 +10,15 @@ import argparse
 import contextlib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
+from torch import Tensor, nn
 
 import uffc_fast as uf
 from bench.single_photo import telea
@@ -25,139 +27,165 @@ from uffc_fast.data.crops import centre_crop
 from uffc_fast.data.folder import find_images, hold_out
 from uffc_fast.data.pictures.sheets import with_hole, write_sheet
 from uffc_fast.evaluation.cases import seeded_mask
+from uffc_fast.evaluation.methods import Contender
 from uffc_fast.files import atomic_write
 from uffc_fast.models.generator import Generator
 from uffc_fast.ops.backends.protocol import CLIP_MARGIN
-from uffc_fast.settings import read_yaml
+from uffc_fast.settings import Value, read_yaml
 from uffc_fast.training import checkpoint, resolve
 
 Scores = dict[str, float]
+Runs = dict[str, list[Path]]  # each variant's folders, one for each seed
+
+_SCORES = "scores.json"
+_EXAMPLES = 8
+_COLOURS = 10  # in matplotlib's cycle
+
+
+class _Protocol(NamedTuple):
+    """What every run is trained and scored on."""
+
+    train: Path
+    val: Path
+    size: int
+    scored: Mapping[str, str]  # for each multiple of `size`, how many photos
 
 
 def _examples(val: Path, size: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    names = hold_out(find_images(val), 8)[1]
-    return [(centre_crop(val / n, size), seeded_mask("mixed", n, (size, size), 0)) for n in names]
+    """A few photos, each with its hole."""
+    _, names = hold_out(find_images(val), _EXAMPLES)
+    return [
+        (centre_crop(val / name, size), seeded_mask("mixed", name, (size, size), seed=0))
+        for name in names
+    ]
 
 
 @torch.no_grad()
 def clipping(model: Generator, val: Path) -> Scores:
-    """The share of the units' outputs that AdaClip cuts, and of those, the share at the corners."""
-    counts = torch.zeros(3)
+    """The share of the units' outputs that AdaClip cuts, and of those, the share at the corners.
 
-    def note(_: Any, inputs: tuple[torch.Tensor], out: torch.Tensor) -> None:
-        low, high = (f(inputs[0], (1, 2, 3), keepdim=True) for f in (torch.amin, torch.amax))
-        cut = ((out == low - CLIP_MARGIN) | (out == high + CLIP_MARGIN)).cpu()
-        counts.add_(
-            torch.tensor([cut.numel(), cut.sum(), cut.roll((1, 1), (2, 3))[..., :3, :3].sum()])
-        )
+    It is measured on a few photos in the folder `val`, and is empty if `model` has no UFFC unit.
+    """
+    outputs = clipped = at_corners = 0
 
+    def count(_: nn.Module, inputs: tuple[Tensor], out: Tensor) -> None:
+        nonlocal outputs, clipped, at_corners
+        (x,) = inputs
+        low = x.amin((1, 2, 3), keepdim=True) - CLIP_MARGIN
+        high = x.amax((1, 2, 3), keepdim=True) + CLIP_MARGIN
+        cut = (out == low) | (out == high)
+        # The 3x3 pixels round the origin, which wrap into all four corners.
+        corners = cut.roll(shifts=(1, 1), dims=(2, 3))[..., :3, :3]
+        outputs += cut.numel()
+        clipped += int(cut.sum())
+        at_corners += int(corners.sum())
+
+    photos, holes = zip(*_examples(val, model.config.size), strict=True)
+    batch = Batch.of(photos, holes).to(next(model.parameters()).device)
     with contextlib.ExitStack() as hooks:
         for unit in model.modules():
             if isinstance(unit, uf.UnbiasedFourierUnit):
-                hooks.enter_context(unit.register_forward_hook(note))
-        batch = Batch.of(*zip(*_examples(val, model.config.size), strict=True))
-        model(*batch.to(next(model.parameters()).device)[:2])
-    return (
-        {
-            "clipped": float(counts[1] / counts[0]),
-            "at corners": float(counts[2] / counts[1].clamp_min(1)),
-        }
-        if counts[0]
-        else {}
-    )
+                hooks.enter_context(unit.register_forward_hook(count))
+        model(batch.image, batch.mask)
+    if not outputs:
+        return {}
+    return {"clipped": clipped / outputs, "at corners": at_corners / max(clipped, 1)}
 
 
-def _score(method: Any, val: Path, size: int, scored: dict[str, str]) -> Scores:
+def _score(method: Contender, protocol: _Protocol) -> Scores:
     scores: Scores = {}
-    for times, limit in scored.items():
+    for times, limit in protocol.scored.items():
         report = uf.evaluate(
-            val,
+            protocol.val,
             {"": method},
             kinds=["mixed"],
-            size=size * int(times),
+            size=protocol.size * int(times),
             limit=int(limit),
             scores=["psnr", "lpips"],
         )
-        scores |= {
-            f"{name} {times}x": v
-            for name, v in report["tables"][""]["mixed"].items()
-            if name != "pairs"
-        }
+        row = report["tables"][""]["mixed"]
+        scores |= {f"{name} {times}x": score for name, score in row.items() if name != "pairs"}
     return scores
 
 
-def _complete(
-    run: Path,
-    settings: dict[str, Any] | None,
-    size: int,
-    args: argparse.Namespace,
-    scored: dict[str, str],
-) -> None:
+def _complete(run: Path, settings: Mapping[str, Value] | None, protocol: _Protocol) -> None:
     """Train and score one run, unless it is done or another process has it. None is Telea."""
     with contextlib.suppress(Timeout), FileLock(f"{run}.lock", timeout=0):
-        if (run / "scores.json").exists():
+        if (run / _SCORES).exists():
             return
         if settings is None:
-            scores = _score(telea, args.val, size, scored)
+            scores = _score(telea, protocol)
         else:
             resume = (run / checkpoint.CHECKPOINT).exists()
-            model = uf.train(args.train, run, resume=resume, val=args.val, **settings)
-            scores = _score(model, args.val, size, scored) | clipping(model, args.val)
-        with atomic_write(run / "scores.json") as temporary:
+            model = uf.train(protocol.train, run, resume=resume, val=protocol.val, **settings)
+            scores = _score(model, protocol) | clipping(model, protocol.val)
+        with atomic_write(run / _SCORES) as temporary:
             temporary.write_text(json.dumps(scores))
 
 
 def _curve(run: Path) -> np.ndarray:
     """Rows of step, seconds of training and validation PSNR."""
-    batch, points, seconds, before = int(read_yaml(run / checkpoint.CONFIG)["batch"]), [], 0.0, 0
+    batch = int(read_yaml(run / checkpoint.CONFIG)["batch"])
+    points = []
+    seconds = 0.0
+    last_step = 0
     for record in map(json.loads, (run / "log.jsonl").read_text().splitlines()):
         if "images_per_second" in record:
-            wall = (record["step"] - before) * batch / record["images_per_second"]
+            wall = (record["step"] - last_step) * batch / record["images_per_second"]
             seconds += wall if torch.cuda.is_available() else record["cpu_seconds"]
-            before = record["step"]
+            last_step = record["step"]
         else:
             points.append((record["step"], seconds, record["val_psnr"]))
     return np.array(points)
 
 
-def _table(runs: dict[str, list[Path]]) -> str:
+def _cell(seeds: list[Scores], column: str) -> str:
+    """The mean over the seeds and, if there are several, the standard deviation."""
+    values = [scores[column] for scores in seeds if column in scores]
+    if not values:
+        return ""
+    digits = 2 if column.startswith("PSNR") else 4
+    spread = f" ± {np.std(values, ddof=1):.{digits}f}" if len(values) > 1 else ""
+    return f"{np.mean(values):.{digits}f}{spread}"
+
+
+def _table(runs: Runs) -> str:
     found = {
-        name: [json.loads((run / "scores.json").read_text()) for run in group]
+        name: [json.loads((run / _SCORES).read_text()) for run in group]
         for name, group in runs.items()
     }
-    columns = list(dict.fromkeys(key for group in found.values() for key in group[0]))
-
-    def cell(group: list[Scores], key: str) -> str:
-        values, digits = [s[key] for s in group if key in s], 2 if key.startswith("PSNR") else 4
-        spread = f" ± {np.std(values, ddof=1):.{digits}f}" if len(values) > 1 else ""
-        return f"{np.mean(values):.{digits}f}{spread}" if values else ""
-
+    columns = list(dict.fromkeys(key for first, *_ in found.values() for key in first))
     rows = [["variant", *columns], ["---"] * (len(columns) + 1)]
-    rows += [[name, *(cell(group, key) for key in columns)] for name, group in found.items()]
+    for name, seeds in found.items():
+        rows.append([name, *(_cell(seeds, column) for column in columns)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def _draw(runs: dict[str, list[Path]], val: Path, size: int, out: Path) -> None:
+def _draw_curves(runs: Runs, path: Path) -> None:
     figure = Figure(figsize=(12, 5), layout="constrained")
     by_step, by_time = figure.subplots(1, 2, sharey=True)
     for index, (name, group) in enumerate(runs.items()):
         steps, seconds, psnr = np.mean([_curve(run) for run in group], axis=0).T
-        style = "-" if index < 10 else "--"
+        style = "-" if index < _COLOURS else "--"
         by_step.plot(steps, psnr, style, label=name)
         by_time.plot(seconds, psnr, style)
     by_step.set(xlabel="step", ylabel="validation PSNR, dB")
     by_time.set(xlabel="seconds" if torch.cuda.is_available() else "seconds of CPU time")
     figure.legend(loc="outside right upper")
-    figure.savefig(out / "curves.png")
-    models = [uf.load(group[0] / checkpoint.MODEL) for group in runs.values()]
-    rows = [
-        [with_hole(photo, hole), *(uf.inpaint(m, photo, hole, full=True) for m in models), photo]
-        for photo, hole in _examples(val, size)
-    ]
-    write_sheet(out / "sheet.png", ["input", *runs, "photo"], rows, max(size, 128))
+    figure.savefig(path)
+
+
+def _draw_sheet(runs: Runs, protocol: _Protocol, path: Path) -> None:
+    models = [uf.load(first / checkpoint.MODEL) for first, *_ in runs.values()]
+    rows = []
+    for photo, hole in _examples(protocol.val, protocol.size):
+        fills = [uf.inpaint(model, photo, hole, full=True) for model in models]
+        rows.append([with_hole(photo, hole), *fills, photo])
+    write_sheet(path, ["input", *runs, "photo"], rows, cell=max(protocol.size, 128))
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run the comparison that the arguments `argv` describe; by default, the process's own."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path)
     parser.add_argument("val", type=Path)
@@ -165,28 +193,31 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--scale", default="small")
     parser.add_argument("--out", type=Path, default=Path("results/comparison"))
     args = parser.parse_args(argv)
+
     table = read_yaml(args.table)
-    scale, runs = table["scales"][args.scale], {}
+    scale = table["scales"][args.scale]
     common = resolve.requested(None, None, scale["settings"])
     size = resolve.from_scratch(common).size
+    protocol = _Protocol(train=args.train, val=args.val, size=size, scored=scale["scored"])
     args.out.mkdir(parents=True, exist_ok=True)
+
+    runs: Runs = {}
     for name, variant in table["variants"].items():
         folder = re.sub(r"\W+", "-", name)
-        runs[name] = [args.out / f"{folder}-{seed}" for seed in range(int(variant.get("seeds", 1)))]
+        seeds = range(int(variant.get("seeds", 1)))
+        runs[name] = [args.out / f"{folder}-{seed}" for seed in seeds]
+        settings = common | variant.get("settings", {})
         for seed, run in enumerate(runs[name]):
-            _complete(
-                run,
-                common | variant.get("settings", {}) | {"seed": seed},
-                size,
-                args,
-                scale["scored"],
-            )
+            _complete(run, settings | {"seed": seed}, protocol)
     baseline = args.out / "telea"
-    _complete(baseline, None, size, args, scale["scored"])
+    _complete(baseline, settings=None, protocol=protocol)
+
     everything = runs | {"Telea": [baseline]}
-    if all((run / "scores.json").exists() for group in everything.values() for run in group):
-        (args.out / "table.md").write_text(text := _table(everything), encoding="utf-8")
-        _draw(runs, args.val, size, args.out)
+    if all((run / _SCORES).exists() for group in everything.values() for run in group):
+        text = _table(everything)
+        (args.out / "table.md").write_text(text, encoding="utf-8")
+        _draw_curves(runs, args.out / "curves.png")
+        _draw_sheet(runs, protocol, args.out / "sheet.png")
         print(text)
 
 

@@ -23,10 +23,51 @@ from bench.speed.case import KERNELS
 from uffc_fast.settings import parse_assignments
 
 _JUDGED = ("l1", "frequency", "wavelet")
+_SHOWN = (*_JUDGED, "adversarial", "feature_matching", "discriminator")
 _TOLERANCE = 0.1
+
+Log = list[dict[str, float]]
+
+
+def _training_log(run: Path) -> Log:
+    records = map(json.loads, (run / "log.jsonl").read_text().splitlines())
+    return [record for record in records if "l1" in record]
+
+
+def _curve(log: Log, term: str) -> np.ndarray:
+    return np.array([record[term] for record in log], float)
+
+
+def _means_of_fifths(curve: np.ndarray) -> np.ndarray:
+    return np.array([part.mean() for part in np.array_split(curve, 5)])
+
+
+def _compare(logs: dict[str, Log]) -> float:
+    """Print each term's means, and return the largest gap from `reference` in a judged term."""
+    gaps = []
+    for term in _SHOWN:
+        expected = _means_of_fifths(_curve(logs["reference"], term))
+        for backend, log in logs.items():
+            means = _means_of_fifths(_curve(log, term))
+            gap = np.abs(means / expected - 1).max()
+            print(f"{term:18}{backend:10}{np.array2string(means, precision=4)}  {gap:.1%}")
+            if term in _JUDGED:
+                gaps.append(gap)
+    return float(np.max(gaps))  # unlike `max`, it keeps a NaN
+
+
+def _draw(logs: dict[str, Log], path: Path) -> None:
+    figure = Figure(figsize=(12, 6), layout="constrained")
+    for axes, term in zip(figure.subplots(2, 3).flat, _SHOWN, strict=True):
+        for backend, log in logs.items():
+            axes.semilogy(_curve(log, term), label=backend, linewidth=0.6)
+        axes.set(title=term, xlabel="step")
+    figure.axes[0].legend()
+    figure.savefig(path)
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Train and compare as the arguments `argv` say. Returns 0 if the curves agree, or else 1."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path)
     parser.add_argument("--steps", type=int, default=600)
@@ -37,39 +78,23 @@ def main(argv: list[str] | None = None) -> int:
         "steps": args.steps,
         "precision": "bfloat16",
         "log_every": 1,
+        "val_every": args.steps,
+        "checkpoint_every": args.steps,
         "loss.resnet": 0,
         "loss.mae": 0,
+        **parse_assignments(args.set),
     }
-    settings |= {"val_every": args.steps, "checkpoint_every": args.steps} | parse_assignments(
-        args.set
-    )
     logs = {}
     with tempfile.TemporaryDirectory() as scratch:
         photos = args.photos or sample_photos(Path(scratch, "photos"))
         for backend in ("reference", *(KERNELS or ["torch"])):
             run = Path(scratch, backend)
             uf.train(photos, run, "uffc", backend=backend, **settings)
-            logs[backend] = [
-                r
-                for r in map(json.loads, (run / "log.jsonl").read_text().splitlines())
-                if "l1" in r
-            ]
+            logs[backend] = _training_log(run)
+
+    worst = _compare(logs)
     args.out.mkdir(parents=True, exist_ok=True)
-    terms, worst = (*_JUDGED, "adversarial", "feature_matching", "discriminator"), 0.0
-    figure = Figure(figsize=(12, 6), layout="constrained")
-    for axes, term in zip(figure.subplots(2, 3).flat, terms, strict=True):
-        curves = {backend: np.array([r[term] for r in log], float) for backend, log in logs.items()}
-        means = {
-            b: np.array([part.mean() for part in np.array_split(c, 5)]) for b, c in curves.items()
-        }
-        for backend, curve in curves.items():
-            axes.semilogy(curve, label=backend, linewidth=0.6)
-            gap = np.abs(means[backend] / means["reference"] - 1).max()
-            worst = np.maximum(worst, gap) if term in _JUDGED else worst
-            print(f"{term:18}{backend:10}{np.array2string(means[backend], precision=4)}  {gap:.1%}")
-        axes.set(title=term, xlabel="step")
-    figure.axes[0].legend()
-    figure.savefig(args.out / "curves.png")
+    _draw(logs, args.out / "curves.png")
     (args.out / "curves.json").write_text(json.dumps(logs))
     print(f"largest gap in {', '.join(_JUDGED)}: {worst:.1%}; allowed: {_TOLERANCE:.0%}")
     return int(not worst <= _TOLERANCE)

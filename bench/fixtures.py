@@ -15,7 +15,7 @@ _PHOTOS = ("astronaut", "brick", "camera", "chelsea", "coffee", "grass", "gravel
 
 
 def sample_photos(folder: Path) -> Path:
-    """Write eight of scikit-image's photos into a new folder."""
+    """Write eight of scikit-image's photos into the new `folder`, and return it."""
     folder.mkdir()
     for name in _PHOTOS:
         Image.fromarray(getattr(skimage.data, name)()).save(folder / f"{name}.bmp")
@@ -23,16 +23,18 @@ def sample_photos(folder: Path) -> Path:
 
 
 def random_networks(config: TrainConfig, folder: Path) -> dict[str, str]:
-    """Write the frozen networks that `config` needs, and return the settings that name them.
+    """Write the frozen networks that `config` needs into `folder`; return settings that name them.
 
     Their weights are random, which changes neither time nor memory.
     """
     torch.manual_seed(0)
     settings = {}
     if config.loss.resnet:
-        torch.save(resnet50_shapes(), path := folder / "resnet.pt")
+        path = folder / "resnet.pt"
+        torch.save(resnet50_shapes(), path)
         settings["loss.resnet_weights"] = str(path)
     if config.loss.mae or config.model.has_priors:
-        save_mae(Mae(MaeConfig()), path := folder / "mae.safetensors")
+        path = folder / "mae.safetensors"
+        save_mae(Mae(MaeConfig()), path)
         settings["loss.mae_weights"] = settings["model.mae"] = str(path)
     return settings

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import skimage.data
 from PIL import Image
 
 # Each prints the seconds from loading the file to the first picture, and for all the others.
@@ -51,13 +52,13 @@ export(uffc_fast.create_model("big-lama"), pathlib.Path(sys.argv[1]))
 """
 
 
-def _whole_process(folder: Path, model: Path, size: tuple[int, int], hole: int) -> str:
-    import skimage.data
-
-    tile = skimage.data.astronaut()
-    photo = np.tile(tile, (size[1] // 512 + 1, size[0] // 512 + 1, 1))[: size[1], : size[0]]
+def _whole_process(folder: Path, model: Path, width: int, height: int, hole: int) -> str:
+    """The time and peak memory of `uffc inpaint`, for a square hole of `hole` px a side."""
+    tile = skimage.data.astronaut()  # square
+    repeats = (height // len(tile) + 1, width // len(tile) + 1, 1)
+    photo = np.tile(tile, repeats)[:height, :width]
     Image.fromarray(photo).save(folder / "photo.jpg", quality=92)
-    mask = Image.new("1", size)
+    mask = Image.new("1", (width, height))
     mask.paste(1, (1000, 1000, 1000 + hole, 1000 + hole))
     mask.save(folder / "mask.png")
     command = ["inpaint", folder / "photo.jpg", folder / "mask.png", "--model", model]
@@ -72,6 +73,7 @@ def _whole_process(folder: Path, model: Path, size: tuple[int, int], hole: int) 
 
 
 def main() -> None:
+    """Print the timings that the process's arguments ask for."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, default=50)
     args = parser.parse_args()
@@ -79,9 +81,9 @@ def main() -> None:
         model = Path(folder, "big-lama.safetensors")
         # In a process of its own, since a child's peak memory starts from its parent's.
         subprocess.run([sys.executable, "-c", _MAKE, model], check=True)
-        for size, hole in (((4000, 3000), 300), ((8660, 5774), 2000)):
-            result = _whole_process(Path(folder), model, size, hole)
-            print(f"{size[0]}x{size[1]}, a hole of {hole} px: {result}", flush=True)
+        for width, height, hole in ((4000, 3000, 300), (8660, 5774, 2000)):
+            result = _whole_process(Path(folder), model, width, height, hole)
+            print(f"{width}x{height}, a hole of {hole} px: {result}", flush=True)
         for name, program in _PROGRAMS.items():
             command = [sys.executable, "-c", program, str(model), str(args.sizes)]
             print(name, subprocess.check_output(command, text=True), end="", flush=True)

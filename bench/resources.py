@@ -17,13 +17,14 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 import triton
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 import uffc_fast as uf
 from uffc_fast.models.units import FourierUnit
@@ -46,20 +47,24 @@ _CSRC = Path(__file__).parents[1] / "csrc"
 
 
 class Usage(NamedTuple):
+    """What one compiled kernel uses."""
+
     name: str
-    registers: int
-    stack: int
-    shared: int
+    registers: int  # of a thread
+    stack: int  # bytes; any means that it spills
+    shared: int  # bytes
     ptx: str
 
     def overlaps_loads(self, architecture: int) -> bool:
+        """Whether its loads run beside its products, on `architecture` (80 for sm_80)."""
         if architecture >= 80:
             return "cp.async" in self.ptx
         # Through registers: in the main loop, the next step's loads come before all the products.
-        loop = self.ptx.rpartition("bar.sync")[2]
+        *_, loop = self.ptx.rpartition("bar.sync")
         return 0 <= loop.rfind("ld.global.nc.v4") < loop.find("mma.sync")
 
     def faults(self, architecture: int) -> list[str]:
+        """What would make it slow, or unable to launch, on `architecture`."""
         product = "product" in self.name
         checks = {
             "spills": self.stack > 0,
@@ -81,26 +86,31 @@ def _listing(cubin: bytes) -> list[tuple[str, int, int, int]]:
     return [(name, int(regs), int(stack), int(shared)) for name, regs, stack, shared in found]
 
 
-def _shapes_only(primitive: Callable[..., Any]) -> Callable[..., Any]:
+def _shapes_only(primitive: Callable[..., object]) -> Callable[..., object]:
     """What the kernels leave to the library has nothing to compile, and is slow on a CPU."""
 
-    def call(*args: object) -> object:
-        result = primitive(*tree_map_only(torch.Tensor, lambda t: t.to("meta"), args))
+    def call(*args: object, **kwargs: object) -> object:
+        args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (args, kwargs))
+        result = primitive(*args, **kwargs)
         return tree_map_only(torch.Tensor, lambda t: torch.zeros_like(t, device="cpu"), result)
 
     return call
 
 
 @contextlib.contextmanager
-def compiling(architecture: int) -> Iterator[dict[str, Any]]:
-    """Inside, the `triton` back end takes CPU tensors, and collects kernels by their hash."""
+def compiling(architecture: int) -> Iterator[dict[str, CompiledKernel]]:
+    """Inside, the `triton` back end takes CPU tensors, and compiles for `architecture`.
+
+    Yields the kernels compiled so far, by their hash.
+    """
     driver = mock.Mock()
-    driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
+    driver.get_current_target.return_value = GPUTarget("cuda", architecture, warp_size=32)
     driver.get_current_device.return_value = architecture  # Triton caches kernels by device
     triton.runtime.driver.set_active(driver)
-    compiled, run = {}, triton.JITFunction.run
+    compiled = {}
+    run = triton.JITFunction.run
 
-    def only_compile(self: Any, *args: Any, **kwargs: Any) -> None:
+    def only_compile(self: triton.JITFunction, *args: object, **kwargs: object) -> None:
         kernel = run(self, *args, **kwargs | {"warmup": True})
         compiled[kernel.hash] = kernel
 
@@ -116,53 +126,64 @@ def compiling(architecture: int) -> Iterator[dict[str, Any]]:
         yield compiled
 
 
-def _both_ways(module: torch.nn.Module, dtype: torch.dtype, batch: int, *size: int) -> None:
-    x = torch.zeros(batch, 192, *size, dtype=dtype, requires_grad=True)
-    module(x).sum().backward()
-
-
-def _everything(dtype: torch.dtype, batch: int, *size: int) -> None:
+def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int = 32) -> None:
+    """Launch every kernel: each unit forward and backward, and the ReLU that keeps only signs."""
     for unit in (
         uf.UnbiasedFourierUnit(192),
         uf.UnbiasedFourierUnit(192, range_kernel=1),
         FourierUnit(192),
     ):
-        _both_ways(unit, dtype, batch, *size)
-    x = torch.zeros(batch, *size, 8, dtype=dtype)
+        x = torch.zeros(batch, 192, height, width, dtype=dtype, requires_grad=True)
+        unit(x).sum().backward()
+    x = torch.zeros(batch, height, width, 8, dtype=dtype)
     kernels = backends.primitives(x, "triton")
-    kernels.gate(x, kernels.relu_signs(x, x)[1])
+    _, signs = kernels.relu_signs(x, residual=x)
+    kernels.gate(x, signs)
 
 
 def _dilated_convolution(dtype: torch.dtype) -> None:
-    x, geometry = torch.zeros(1, 32, 17, 384, dtype=dtype), Geometry(dilation=2, rolled=True)
-    kernels, weight = backends.primitives(x, "triton"), torch.zeros(384, 385, 3, 3)
-    kernels.convolve(x, weight, torch.zeros(32, 17), geometry, False)
-    kernels.convolve_backward(x, x, weight, torch.zeros(32, 17), geometry, True, True)
+    x = torch.zeros(1, 32, 17, 384, dtype=dtype)
+    weight = torch.zeros(384, 385, 3, 3)
+    position = torch.zeros(32, 17)
+    geometry = Geometry(dilation=2, rolled=True)
+    kernels = backends.primitives(x, "triton")
+    kernels.convolve(x, weight, position, geometry)
+    kernels.convolve_backward(x, x, weight, position, geometry, gated=True)
 
 
 def triton_usage(architecture: int, all_types: bool) -> Iterator[Usage]:
+    """Compile the Triton kernels for `architecture`, in its 16-bit type or in `all_types`.
+
+    Raises:
+        SystemExit: a second image size compiled a kernel again.
+    """
     half = torch.bfloat16 if architecture >= 80 else torch.float16
     with compiling(architecture) as compiled:
-        _everything(half, 1, 32, 32)
+        _everything(half)
         first = len(compiled)
-        _everything(half, 3, 37, 49)
+        _everything(half, batch=3, height=37, width=49)
         if len(compiled) != first:
             raise SystemExit("a new image size compiled a kernel")
         for dtype, tf32 in [(torch.float16, False), (torch.float32, False), (torch.float32, True)]:
             with mock.patch.object(kernel_primitives, "allows_tf32", return_value=tf32):
                 if all_types:
-                    _everything(dtype, 1, 32, 32)
+                    _everything(dtype)
                 elif architecture in (86, 90):  # the least shared memory; other instructions
                     _dilated_convolution(dtype)
     for kernel in compiled.values():
         ((_, registers, stack, _),) = _listing(kernel.asm["cubin"])
         kind = next(iter(kernel.src.signature.values())).strip("*")
         yield Usage(
-            f"{kernel.name} {kind}", registers, stack, kernel.metadata.shared, kernel.asm["ptx"]
+            name=f"{kernel.name} {kind}",
+            registers=registers,
+            stack=stack,
+            shared=kernel.metadata.shared,
+            ptx=kernel.asm["ptx"],
         )
 
 
 def cuda_usage(architecture: int) -> Iterator[Usage]:
+    """Compile the .cu files for `architecture`. Raises `CalledProcessError` if nvcc fails."""
     for source in sorted(_CSRC.glob("*.cu")):
         with tempfile.TemporaryDirectory() as folder:
             command = ["nvcc", "-std=c++17", f"-arch=sm_{architecture}", "-cubin", "--keep"]
@@ -177,6 +198,7 @@ def cuda_usage(architecture: int) -> Iterator[Usage]:
 
 
 def main() -> int:
+    """Report on the cards in the process's arguments. Returns 0, `FAULTY` or `INCOMPLETE`."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -184,7 +206,8 @@ def main() -> int:
     parser.add_argument("--all-types", action="store_true", help="every kernel in every type")
     parser.add_argument("--only", choices=["triton", "cuda"], help="one of the two kinds of kernel")
     args = parser.parse_args()
-    wants_cuda, has_nvcc = args.only != "triton", shutil.which("nvcc") is not None
+    wants_cuda = args.only != "triton"
+    has_nvcc = shutil.which("nvcc") is not None
     failed = False
     for architecture in args.architectures:
         usages: list[Usage] = []

@@ -9,11 +9,13 @@ and LPIPS over the hole with 32 px round it.
 import argparse
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import cv2
 import numpy as np
 import torch
+from torch import Tensor
 
 from uffc_fast.data.crops import centre_crop
 from uffc_fast.data.folder import find_images, hold_out
@@ -25,56 +27,84 @@ from uffc_fast.inference.fit import Recipe, fit
 from uffc_fast.inference.runner import Runner
 from uffc_fast.settings import parse_assignments, updated
 
+_SIZE = 256
+_MARGIN = 32  # round the hole, for LPIPS and the sheet
+
+Box = tuple[slice, slice]
+
 
 def telea(photo: np.ndarray, hole: np.ndarray) -> np.ndarray:
+    """The uint8 [H, W, 3] `photo` with its boolean [H, W] `hole` filled by Telea's method."""
     blanked = np.where(hole[..., None], 0, photo)
-    return cv2.inpaint(blanked, hole.astype(np.uint8), 3, cv2.INPAINT_TELEA)
-
-
-def tensor(pixels: np.ndarray) -> torch.Tensor:
-    return torch.tensor(pixels).permute(2, 0, 1)[None] / 255
+    return cv2.inpaint(blanked, hole.astype(np.uint8), inpaintRadius=3, flags=cv2.INPAINT_TELEA)
 
 
 def learned(photo: np.ndarray, hole: np.ndarray, recipe: Recipe) -> np.ndarray:
-    result, remaining = np.where(hole[..., None], 0, photo), hole.copy()
+    """As `telea`, but filled by a model that `recipe` fits to the rest of the photo."""
+    result = np.where(hole[..., None], 0, photo)
     model, reach = fit(result, hole, recipe=recipe)
+    remaining = hole.copy()
     for window in windows.windows(hole, reach):
         windows.apply(result, remaining, window, Runner(model))
     return result
 
 
+def _boxes(name: str) -> tuple[Box, Box]:
+    """The hole of the photo called `name`, and the hole with its margin."""
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    top, left = rng.integers(64, 128, size=2)
+    height, width = rng.integers(48, 65, size=2)
+    bottom, right = top + height, left + width
+    box = np.s_[top:bottom, left:right]
+    near = np.s_[top - _MARGIN : bottom + _MARGIN, left - _MARGIN : right + _MARGIN]
+    return box, near
+
+
+@torch.no_grad()
+def _score(metric: Callable[..., Tensor], result: np.ndarray, photo: np.ndarray, box: Box) -> float:
+    def cropped(pixels: np.ndarray) -> Tensor:
+        return torch.tensor(pixels[box]).permute(2, 0, 1)[None] / 255
+
+    return float(metric(cropped(result), cropped(photo)))
+
+
 def main() -> None:
+    """Print the scores for each folder in the process's arguments, and write a contact sheet."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", type=Path, nargs="+")
     parser.add_argument("--count", type=int, default=10, help="photos from each folder")
     parser.add_argument("--set", nargs="*", default=[], help="fields of the recipe")
     parser.add_argument("--sheet", type=Path, default=Path("results/single_photo.png"))
     args = parser.parse_args()
-    recipe, lpips, rows = updated(Recipe(), parse_assignments(args.set)), Lpips(), []
+    recipe = updated(Recipe(), parse_assignments(args.set))
+    lpips = Lpips()
+    rows = []
     for folder in args.folders:
-        scores = []
-        for name in hold_out(find_images(folder), args.count)[1]:
-            rng = np.random.default_rng(zlib.crc32(name.encode()))
-            (top, left), (down, across) = rng.integers(64, 128, 2), rng.integers(48, 65, 2)
-            photo, hole = centre_crop(folder / name, 256), np.zeros((256, 256), bool)
-            box = np.s_[top : top + down, left : left + across]
-            near = np.s_[top - 32 : top + down + 32, left - 32 : left + across + 32]
+        gains, our_lpips, their_lpips, seconds = [], [], [], []
+        _, names = hold_out(find_images(folder), args.count)
+        for name in names:
+            photo = centre_crop(folder / name, _SIZE)
+            box, near = _boxes(name)
+            hole = np.zeros((_SIZE, _SIZE), bool)
             hole[box] = True
+
             start = time.process_time()
-            results = [learned(photo, hole, recipe), telea(photo, hole)]
-            seconds = time.process_time() - start
-            ours, theirs = (float(psnr(tensor(r[box]), tensor(photo[box]))) for r in results)
-            with torch.no_grad():
-                distances = [float(lpips(tensor(r[near]), tensor(photo[near]))) for r in results]
-            scores.append((ours - theirs, *distances, seconds))
-            rows.append([p[near] for p in (with_hole(photo, hole), *results, photo)])
-        gain, ours, theirs, seconds = np.median(scores, axis=0)
+            ours = learned(photo, hole, recipe)
+            theirs = telea(photo, hole)
+            seconds.append(time.process_time() - start)
+
+            gains.append(_score(psnr, ours, photo, box) - _score(psnr, theirs, photo, box))
+            our_lpips.append(_score(lpips, ours, photo, near))
+            their_lpips.append(_score(lpips, theirs, photo, near))
+            pictures = (with_hole(photo, hole), ours, theirs, photo)
+            rows.append([picture[near] for picture in pictures])
         print(
-            f"{folder} {' '.join(args.set)}: medians of {len(scores)}: {gain:+.2f} dB over Telea "
-            f"(mean {np.mean(scores, axis=0)[0]:+.2f}), LPIPS {ours:.3f} against {theirs:.3f}, "
-            f"{seconds:.0f} s of CPU time"
+            f"{folder} {' '.join(args.set)}: medians of {len(names)}: "
+            f"{np.median(gains):+.2f} dB over Telea (mean {np.mean(gains):+.2f}), "
+            f"LPIPS {np.median(our_lpips):.3f} against {np.median(their_lpips):.3f}, "
+            f"{np.median(seconds):.0f} s of CPU time"
         )
-    write_sheet(args.sheet, ["input", "learned", "Telea", "photo"], rows, 128)
+    write_sheet(args.sheet, ["input", "learned", "Telea", "photo"], rows, cell=128)
 
 
 if __name__ == "__main__":
