@@ -3,7 +3,7 @@ import torch
 
 import uffc_fast as uf
 from support import small_model, uffc
-from uffc_fast.inference.export import check_target
+from uffc_fast.export.files import check_target
 
 
 @pytest.mark.parametrize("kind", ["lama", "uffc-far"])
