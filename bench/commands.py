@@ -23,8 +23,7 @@ from bench.fixtures import random_networks, sample_photos
 from bench.speed.case import KERNELS
 from uffc_fast import cli
 from uffc_fast.settings import parse_assignments
-from uffc_fast.training import resolve
-from uffc_fast.training.config import TERMS
+from uffc_fast.training.config import TERMS, resolve
 from uffc_fast.training.report import LOG
 
 _FIRST_STEP, _WHOLE_RUN = 0.02, 0.1  # relative gaps

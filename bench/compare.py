@@ -32,7 +32,8 @@ from uffc_fast.files import atomic_write
 from uffc_fast.models.generator import Generator
 from uffc_fast.ops.backends.protocol import CLIP_MARGIN
 from uffc_fast.settings import Value, read_yaml
-from uffc_fast.training import checkpoint, resolve
+from uffc_fast.training import checkpoint
+from uffc_fast.training.config import resolve
 
 Scores = dict[str, float]
 Runs = dict[str, list[Path]]  # each variant's folders, one for each seed

@@ -21,11 +21,12 @@ import torch
 import uffc_fast as uf
 from bench.fixtures import random_networks, sample_photos
 from bench.speed.case import DEVICE, GPU, HALF
-from uffc_fast.hardware import peak_memory
+from uffc_fast.hardware import peak_memory, resolve_precision
 from uffc_fast.ops import backends
 from uffc_fast.ops.backends.diagnosis import machine
 from uffc_fast.settings import parse_assignments
-from uffc_fast.training import memory, resolve
+from uffc_fast.training import memory
+from uffc_fast.training.config import resolve
 from uffc_fast.training.memory import allocator
 from uffc_fast.training.memory.allocator import GIB
 from uffc_fast.training.report import LOG
@@ -33,8 +34,9 @@ from uffc_fast.training.report import LOG
 
 def measure(settings: dict[str, Any], photos: Path | None) -> dict[str, Any]:
     config = resolve.from_scratch(resolve.requested(None, None, settings))
+    precision = resolve_precision(config.precision, DEVICE)
     with allocator.limited(DEVICE, config.memory) as budget:
-        plan = memory.planner_for(config, config.precision, budget.margin).fit(budget.bytes)
+        plan = memory.Planner(config, precision, budget.margin).fit(budget.bytes)
     messages = BufferingHandler(sys.maxsize)
     logging.getLogger("uffc_fast").addHandler(messages)
     with tempfile.TemporaryDirectory() as name, backends.tuning():
@@ -56,7 +58,7 @@ def measure(settings: dict[str, Any], photos: Path | None) -> dict[str, Any]:
         **machine(DEVICE),
         "precision": config.precision,
         "back end": config.backend,
-        "savings": plan.savings._asdict(),
+        "savings": plan.settings._asdict(),
         "margin": budget.margin,
         "budget GiB": round(budget.bytes / GIB, 2),
         "predicted GiB": round(plan.total / GIB, 2),

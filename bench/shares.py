@@ -14,9 +14,11 @@ import torch
 from bench.speed.case import DEVICE
 from uffc_fast.losses import adversarial
 from uffc_fast.settings import parse_assignments
-from uffc_fast.training import networks, resolve
+from uffc_fast.training.config import resolve
 from uffc_fast.training.feed import Feed
-from uffc_fast.training.inpainting import Inpainting, Networks
+from uffc_fast.training.tasks import networks
+from uffc_fast.training.tasks.inpainting import Inpainting
+from uffc_fast.training.tasks.networks import Networks
 from uffc_fast.weights import tensors
 from uffc_fast.weights.models import discriminator_from, generator_from
 
@@ -37,21 +39,19 @@ def main() -> None:
             discriminator_from(state, args.checkpoint),
         )
         config = resolve.fine_tuning(given, start.generator.config, True)
-    learner, feed = (
-        Inpainting(config, DEVICE, networks.build(config, start)),
-        Feed(args.photos, Path("results"), config),
-    )
-    critic, squared = learner.discriminator, config.loss.feature_distance == "squared"
+    task = Inpainting(config, DEVICE, networks.build(config, start))
+    feed = Feed(args.photos, Path("results"), config)
+    critic, squared = task.discriminator, config.loss.feature_distance == "squared"
     assert critic is not None
     norms: dict[str, float] = collections.defaultdict(float)
     for _, stored in zip(range(args.batches), feed.training(0, DEVICE), strict=False):
         batch = stored.to(DEVICE)
-        with learner.autocast():
+        with task.autocast():
             with torch.no_grad():
-                y = learner.model.predict(batch.image, batch.mask).requires_grad_()
+                y = task.model.predict(batch.image, batch.mask).requires_grad_()
             terms = {
                 name: term(y, batch)
-                for name, term, _ in learner.image_terms(learner.heaviest_phase())
+                for name, term in task.image_terms(task.heaviest_phase()).items()
             }
             logits, features = critic(y)
             terms["adversarial"] = adversarial.generator_loss(logits)

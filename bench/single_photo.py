@@ -20,11 +20,11 @@ from torch import Tensor
 from uffc_fast.data.crops import centre_crop
 from uffc_fast.data.folder import find_images, hold_out
 from uffc_fast.data.pictures.sheets import with_hole, write_sheet
-from uffc_fast.evaluation.metrics import psnr
-from uffc_fast.evaluation.networks import Lpips
 from uffc_fast.inference import windows
 from uffc_fast.inference.fit import Recipe, fit
 from uffc_fast.inference.runner import Runner
+from uffc_fast.metrics.fidelity import psnr
+from uffc_fast.metrics.networks import Lpips
 from uffc_fast.settings import parse_assignments, updated
 
 _SIZE = 256

@@ -11,8 +11,7 @@ if TYPE_CHECKING:
     from uffc_fast.inference.inpainter import Inpainter
     from uffc_fast.models.units import UnbiasedFourierUnit
     from uffc_fast.ops import use_backend
-    from uffc_fast.training.autoencoding import train_mae
-    from uffc_fast.training.run import train
+    from uffc_fast.training.run import train, train_mae
     from uffc_fast.weights.models import create_model, load, save
 
 __version__ = "0.1.0"
@@ -27,7 +26,7 @@ _HOMES = {
     "load": "weights.models",
     "save": "weights.models",
     "train": "training.run",
-    "train_mae": "training.autoencoding",
+    "train_mae": "training.run",
     "use_backend": "ops",
 }
 __all__ = [

@@ -75,6 +75,15 @@ def fastest_precision(device: torch.device) -> Precision:
     return "float32"
 
 
+def resolve_precision(
+    setting: Literal["auto", Precision], device: torch.device | None
+) -> Precision:
+    """`setting`, or for `auto` the fastest on `device`. None stands for any card from sm_80 on."""
+    if setting != "auto":
+        return setting
+    return "bfloat16" if device is None else fastest_precision(device)
+
+
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     half = torch.float16 if precision == "float16" else torch.bfloat16
     # A cached cast would outlive a CUDA graph's capture, and hold memory for a whole step.

@@ -20,15 +20,16 @@ from bench.cost.recorder import recording
 from bench.speed import stock
 from uffc_fast.data.batches import Batch
 from uffc_fast.errors import InputError
-from uffc_fast.hardware import autocast
+from uffc_fast.hardware import autocast, resolve_precision
 from uffc_fast.inference.packing import packed
-from uffc_fast.training import memory, resolve
-from uffc_fast.training.config import TrainConfig
-from uffc_fast.training.inpainting import Inpainting
-from uffc_fast.training.learner import Savings
+from uffc_fast.training import memory
+from uffc_fast.training.config import TrainConfig, resolve
 from uffc_fast.training.memory.allocator import GIB, MARGIN, RUNTIME
-from uffc_fast.training.memory.planner import ladder
 from uffc_fast.training.memory.tally import Tally
+from uffc_fast.training.optimiser import Optimiser
+from uffc_fast.training.tasks.inpainting import Inpainting
+from uffc_fast.training.tasks.protocol import MemorySettings
+from uffc_fast.training.trainer import Trainer
 
 
 class _CompiledTally(Tally):
@@ -51,56 +52,62 @@ def _compiler(path: str) -> Iterator[stock.Compiler]:
         yield stock.eager
 
 
-def memory_of(learner: Inpainting, savings: Savings) -> float:
+def memory_of(task: Inpainting, optimiser: Optimiser, settings: MemorySettings) -> float:
     """Bytes that a step needs, as the planner reckons them, but with compiled graphs too."""
-    learner.savings = savings
-    with recording(learner.config.backend), _CompiledTally() as tally:
-        learner.gradients(_batch(learner.config), learner.heaviest_phase())
-    for network in learner.networks.values():
-        network.zero_grad()
-    kept = traffic(learner.state(), [network.state_dict() for network in learner.frozen()])
+    with recording(task.config.backend), _CompiledTally() as tally:
+        task.backward(_batch(task.config), task.heaviest_phase(), optimiser.scale, settings)
+    optimiser.zero_grad()
+    kept = traffic(optimiser.state(), [network.state_dict() for network in task.frozen()])
     return kept + tally.peak * (1 + MARGIN) + RUNTIME
 
 
-def _fastest_that_fits(learner: Inpainting, gib: float) -> Savings:
-    steps = ladder(learner.config)
-    first = bisect.bisect(steps, False, key=lambda s: memory_of(learner, s) <= gib * GIB)
-    if first == len(steps):
-        raise InputError(f"stock does not fit in {gib:g} GiB, even with {steps[-1].describe()}")
-    return steps[first]
+def _fastest_that_fits(task: Inpainting, optimiser: Optimiser, gib: float) -> MemorySettings:
+    candidates = memory.fastest_to_leanest(task.config)
+    first = bisect.bisect(
+        candidates, False, key=lambda s: memory_of(task, optimiser, s) <= gib * GIB
+    )
+    if first == len(candidates):
+        raise InputError(
+            f"stock does not fit in {gib:g} GiB, even with {candidates[-1].describe()}"
+        )
+    return candidates[first]
 
 
 @functools.cache
-def _planned(config: TrainConfig) -> Savings:
+def _planned(config: TrainConfig) -> MemorySettings:
     """Remembered, since all the fast back ends have the plan of `torch`."""
     assert config.memory is not None
-    return memory.planner_for(config, config.precision).fit(config.memory * GIB).savings
+    precision = resolve_precision(config.precision, device=None)
+    return memory.Planner(config, precision).fit(config.memory * GIB).settings
 
 
-def step(config: TrainConfig, path: str, card: Card) -> tuple[list[Launches], Savings]:
+def step(config: TrainConfig, path: str, card: Card) -> tuple[list[Launches], MemorySettings]:
     """The average step of a long run: R1 is charged for the share of steps that have it.
 
     Under a budget, our paths save what `uffc train` would, and stock as little as it can.
     """
-    savings = Savings(chunk=config.batch)
+    settings = MemorySettings(chunk=config.batch)
     if config.memory is not None and path != STOCK:
-        savings = _planned(config if path == "reference" else replace(config, backend="torch"))
+        settings = _planned(config if path == "reference" else replace(config, backend="torch"))
     with standing_in(card), _compiler(path) as compiler:
         with DEVICE:
             networks = memory.stand_in_networks(config)
         if path == STOCK:
-            learner: Inpainting = stock.StockStep(config, DEVICE, networks, compiler)
-            if config.memory is not None:
-                savings = _fastest_that_fits(learner, config.memory)
+            task: Inpainting = stock.StockStep(config, DEVICE, networks, compiler)
         else:
-            learner = Inpainting(config, DEVICE, networks)
-        learner.savings, batch = savings, _batch(config)
+            task = Inpainting(config, DEVICE, networks)
+        trainer = Trainer(task)
+        optimiser = trainer.optimiser
+        if path == STOCK and config.memory is not None:
+            settings = _fastest_that_fits(task, optimiser, config.memory)
+        trainer.memory = settings
+        batch = _batch(config)
         with recording(config.backend) as recorder:
-            learner.before(0)
-            learner.update(batch, learner.heaviest_phase())
-            learner.after(0)
+            optimiser.set_rates(0)
+            optimiser.step(trainer.backward(batch, task.heaviest_phase()))
+            optimiser.update_ema(0)
     share = 1 / config.loss.r1_every
-    return [row.times(share) if row.part == parts.R1 else row for row in recorder.rows], savings
+    return [row.times(share) if row.part == parts.R1 else row for row in recorder.rows], settings
 
 
 def picture(config: TrainConfig, path: str, card: Card) -> list[Launches]:
@@ -144,8 +151,8 @@ def count(case: Case, path: str, card: Card) -> Count:
     )
     traded = ""
     if case.training:
-        rows, savings = step(config, path, card)
-        traded = "" if case.memory is None else savings.describe()
+        rows, settings = step(config, path, card)
+        traded = "" if case.memory is None else settings.describe()
     else:
         rows = picture(config, path, card)
     return Count(case, path, card.name, _versions(), merged(rows), traded)

@@ -18,7 +18,7 @@ from uffc_fast.hardware import autocast
 from uffc_fast.losses import adversarial, perceptual, pixels
 from uffc_fast.models.mae import Mae, normalise
 from uffc_fast.training.config import TrainConfig
-from uffc_fast.training.inpainting import Networks
+from uffc_fast.training.tasks.networks import Networks
 
 
 class _LiteralMae(Mae):
@@ -42,37 +42,41 @@ class PublishedStep:
         """It takes over `networks`, and uses a copy of `resnet` in place of the folded one."""
         assert networks.discriminator is not None
         self._config, self._precision = config, precision
-        self._generator, self._critic = networks.generator, networks.discriminator
+        self._generator, self._discriminator = networks.generator, networks.discriminator
         self._resnet, self._mae = copy.deepcopy(resnet), networks.mae
         layout = torch.contiguous_format if precision == "float32" else torch.channels_last
-        for network in filter(None, (self._generator, self._critic, self._resnet, self._mae)):
+        for network in filter(
+            None, (self._generator, self._discriminator, self._resnet, self._mae)
+        ):
             network.to(DEVICE, memory_format=layout)  # type: ignore[call-overload]
         if self._mae is not None:
             self._mae.__class__ = _LiteralMae
         self.networks: dict[str, nn.Module] = {
             "model": self._generator,
-            "discriminator": self._critic,
+            "discriminator": self._discriminator,
         }
-        self.optimisers = {
+        self.adams = {
             "model": torch.optim.Adam(self._generator.parameters(), config.lr),
-            "discriminator": torch.optim.Adam(self._critic.parameters(), config.discriminator_lr),
+            "discriminator": torch.optim.Adam(
+                self._discriminator.parameters(), config.discriminator_lr
+            ),
         }
 
     def __call__(self, batch: Batch) -> Tensors:
-        """The same terms as `Learner.update` returns."""
+        """The same terms as `Trainer.step` returns."""
         weights = self._config.loss
-        self._critic.requires_grad_(False)
+        self._discriminator.requires_grad_(False)
         with autocast(DEVICE, self._precision):
             terms = self._generator_terms(batch.image, batch.mask)
         loss = torch.stack([getattr(weights, name) * term for name, term in terms.items()]).sum()
         terms["model_gradient"] = self._descend("model", loss)
 
-        self._critic.requires_grad_(True)
+        self._discriminator.requires_grad_(True)
         real = batch.image.detach().requires_grad_()
         with autocast(DEVICE, self._precision):
             with torch.no_grad():
                 fake = self._generator.predict(batch.image, batch.mask)
-            real_logits, fake_logits = self._critic(real)[0], self._critic(fake)[0]
+            real_logits, fake_logits = self._discriminator(real)[0], self._discriminator(fake)[0]
         terms["discriminator"] = adversarial.discriminator_loss(
             real_logits, fake_logits, batch.mask
         )
@@ -84,7 +88,7 @@ class PublishedStep:
 
     def _generator_terms(self, t: Tensor, mask: Tensor) -> Tensors:
         weights, y = self._config.loss, self._generator.predict(t, mask)
-        (_, real), (logits, fake) = self._critic(t), self._critic(y)
+        (_, real), (logits, fake) = self._discriminator(t), self._discriminator(y)
         squared = weights.feature_distance == "squared"
         makers: dict[str, Callable[[], Tensor]] = {
             "adversarial": lambda: adversarial.generator_loss(logits),
@@ -105,8 +109,8 @@ class PublishedStep:
 
     def _descend(self, name: str, loss: Tensor) -> Tensor:
         """Returns the gradient's norm."""
-        self.optimisers[name].zero_grad()
+        self.adams[name].zero_grad()
         loss.backward()
         norm = nn.utils.clip_grad_norm_(self.networks[name].parameters(), self._config.clip)
-        self.optimisers[name].step()
+        self.adams[name].step()
         return norm

@@ -7,10 +7,12 @@ is checked is the one that is timed, CUDA graph and all.
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
+from torch.optim import Adam
 
 from bench.speed import agreement, stock
 from bench.speed.case import (
@@ -33,10 +35,11 @@ from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.mae import Mae, MaeConfig
 from uffc_fast.models.resnet import FrozenResNet
-from uffc_fast.training import memory, resolve
-from uffc_fast.training.config import TrainConfig
-from uffc_fast.training.inpainting import Inpainting, Networks
-from uffc_fast.training.stepper import Stepper
+from uffc_fast.training import memory
+from uffc_fast.training.config import TrainConfig, resolve
+from uffc_fast.training.tasks.inpainting import Inpainting
+from uffc_fast.training.tasks.networks import Networks
+from uffc_fast.training.trainer import Trainer
 
 # What can be compiled apart. `losses` are the terms that are not named for a network.
 PARTS = ("generator", "resnet", "mae", "discriminator", "losses")
@@ -91,19 +94,23 @@ def _copied(networks: Networks) -> Networks:
 class _Reader:
     """Runs a step from the initial state, and reads its losses and the gradients that Adam saw."""
 
-    def __init__(self, trainer: Inpainting | PublishedStep, config: TrainConfig) -> None:
-        self._trainer, self._config = trainer, config
-        self._initial = [(b, b.clone()) for b in trainer.networks["model"].buffers()]
+    def __init__(
+        self, networks: Mapping[str, nn.Module], adams: Mapping[str, Adam], config: TrainConfig
+    ) -> None:
+        self._networks = networks
+        self._adams = adams
+        self._config = config
+        self._initial = [(b, b.clone()) for b in networks["model"].buffers()]
 
     def __call__(self, step: Callable[[], Tensors]) -> Tensors:
         for _ in range(_SCALE_HALVINGS if self._config.precision == "float16" else 1):
             self._reset()
             results = dict(step())
-            norms = {name: results.pop(f"{name}_gradient") for name in self._trainer.networks}
+            norms = {name: results.pop(f"{name}_gradient") for name in self._networks}
             if all(norm.isfinite() for norm in norms.values()):
                 break
-        for name, network in self._trainer.networks.items():
-            adam = self._trainer.optimisers[name]
+        for name, network in self._networks.items():
+            adam = self._adams[name]
             unclip = (norms[name] / self._config.clip).clamp_min(1)
             scale = unclip / (1 - adam.param_groups[0]["betas"][0])
             for key, parameter in network.named_parameters():
@@ -114,17 +121,18 @@ class _Reader:
     def _reset(self) -> None:
         for buffer, initial in self._initial:
             buffer.copy_(initial)
-        for adam in self._trainer.optimisers.values():
+        for adam in self._adams.values():
             for state in adam.state.values():
                 state["exp_avg"].zero_()
 
 
-def _lazy_r1_path(learner: Inpainting, backend: str, batch: Batch, graphs: bool) -> Path:
+def _lazy_r1_path(task: Inpainting, backend: str, batch: Batch, graphs: bool) -> Path:
     """Its results are means over a cycle of steps, which is what R1 on every step gives."""
-    every, stepper = learner.config.loss.r1_every, Stepper(learner, graphs=graphs)
-    plain = on(backend, functools.partial(stepper, batch, 1))
-    with_r1 = on(backend, functools.partial(stepper, batch, every))
-    read = _Reader(learner, learner.config)
+    every = task.config.loss.r1_every
+    trainer = Trainer(task, graphs=graphs)
+    plain = on(backend, functools.partial(trainer.step, batch, 1))
+    with_r1 = on(backend, functools.partial(trainer.step, batch, every))
+    read = _Reader(task.networks, trainer.optimiser.adams, task.config)
 
     def results() -> Tensors:
         usual, rare = read(plain), read(with_r1)
@@ -133,20 +141,21 @@ def _lazy_r1_path(learner: Inpainting, backend: str, batch: Batch, graphs: bool)
     return Path(plain, results, r1_call=with_r1, r1_every=every, graphs=graphs)
 
 
-def _compile_parts(learner: stock.StockStep, batch: Batch, parts: Collection[str]) -> None:
-    """Take one step's gradients with everything but `parts` left out. It spoils `learner`."""
-    phase = learner.phase(1)
-    terms = [
-        (name, term, chunk)
-        for name, term, chunk in learner.image_terms(phase)
+def _compile_parts(task: stock.StockStep, batch: Batch, parts: Collection[str]) -> None:
+    """Take one step's gradients with everything but `parts` left out. It spoils `task`."""
+    phase = task.phase(1)
+    scale = torch.ones((), device=DEVICE)  # a tensor, as in the steps that reuse the graphs
+    terms = {
+        name: term
+        for name, term in task.image_terms(phase).items()
         if (name if name in PARTS else "losses") in parts
-    ]
-    learner.image_terms = lambda phase: terms  # type: ignore[method-assign]
+    }
+    task.image_terms = lambda phase: terms  # type: ignore[method-assign]
     if "generator" not in parts:
-        learner.model.predict = lambda image, mask: image.flip(3).requires_grad_()  # type: ignore[method-assign]
+        task.model.predict = lambda image, mask: image.flip(3).requires_grad_()  # type: ignore[method-assign]
     if "discriminator" not in parts:
-        learner.discriminator = None
-    on("reference", functools.partial(learner.gradients, batch.to(DEVICE), phase))()
+        task.discriminator = None
+    on("reference", functools.partial(task.backward, batch.to(DEVICE), phase, scale))()
 
 
 def step(options: Options, shape: Shape, preset: str) -> Case:
@@ -166,26 +175,27 @@ def step(options: Options, shape: Shape, preset: str) -> Case:
     def published(precision: str = "float32") -> Path:
         trainer = PublishedStep(config, _copied(networks), resnet, precision)
         call = on("reference", functools.partial(trainer, batch))
-        return Path(call, functools.partial(_Reader(trainer, config), call), graphs=False)
+        read = _Reader(trainer.networks, trainer.adams, config)
+        return Path(call, functools.partial(read, call), graphs=False)
 
-    def stock_learner(compiler: stock.Compiler) -> stock.StockStep:
+    def stock_task(compiler: stock.Compiler) -> stock.StockStep:
         return stock.StockStep(config, DEVICE, _copied(networks), compiler)
 
     def stock_path(compiler: stock.Compiler) -> Path:
-        return _lazy_r1_path(stock_learner(compiler), "reference", batch, GPU)
+        return _lazy_r1_path(stock_task(compiler), "reference", batch, GPU)
 
     def our_path(backend: str, graphs: bool = GPU) -> Path:
         return _lazy_r1_path(Inpainting(config, DEVICE, _copied(networks)), backend, batch, graphs)
 
     def rounded() -> Iterator[Tensors]:
-        learner = stock_learner(stock.eager)
-        weights = [p for network in learner.networks.values() for p in network.parameters()]
-        path = _lazy_r1_path(learner, "reference", batch, graphs=False)
+        task = stock_task(stock.eager)
+        weights = [p for network in task.networks.values() for p in network.parameters()]
+        path = _lazy_r1_path(task, "reference", batch, graphs=False)
         return agreement.draws(path.results, weights, options.precision)
 
     def compile_parts(parts: Collection[str]) -> None:
         for compiler in options.compilers().values():
-            _compile_parts(stock_learner(compiler), batch, parts)
+            _compile_parts(stock_task(compiler), batch, parts)
 
     paths: dict[str, Callable[[], Path]] = {PUBLISHED: published}
     if options.precision == "bfloat16":  # in float16 it would need a loss scale

@@ -18,7 +18,9 @@ from uffc_fast.losses import adversarial
 from uffc_fast.models.generator import Generator
 from uffc_fast.ops.batchnorm import FoldedNorm
 from uffc_fast.training.config import TrainConfig
-from uffc_fast.training.inpainting import Inpainting, Networks, Phase, Terms
+from uffc_fast.training.tasks.inpainting import ImageTerm, Inpainting, Phase, Scale
+from uffc_fast.training.tasks.networks import Networks
+from uffc_fast.training.tasks.protocol import Terms
 
 # Takes a function and, as a keyword, `fullgraph`.
 Compiler = Callable[..., Callable[..., Any]]
@@ -82,18 +84,18 @@ class StockStep(Inpainting):
                 module.num_batches_tracked = None  # the fast path does not count either
         compile_generator(self.model, compiler)
         self._compiler = compiler
-        self._terms: dict[str, Callable[..., Tensor]] = {}
+        self._terms: dict[str, ImageTerm] = {}
         self._players = compiler(self._both_players)
 
-    def image_terms(self, phase: Phase) -> list[tuple[str, Callable[[Tensor, Batch], Tensor], int]]:
+    def image_terms(self, phase: Phase) -> dict[str, ImageTerm]:
         terms = super().image_terms(phase)
-        for name, term, _ in terms:
+        for name, term in terms.items():
             if name not in self._terms:
                 self._terms[name] = self._compiler(term)
-        return [(name, self._terms[name], chunk) for name, _, chunk in terms]
+        return {name: self._terms[name] for name in terms}
 
     def _both_players(
-        self, y: Tensor, batch: Batch, scale: Tensor
+        self, y: Tensor, batch: Batch, scale: Scale
     ) -> tuple[Terms, Tensor, tuple[Tensor, ...]]:
         """The GAN terms, the gradient of `y`, and the discriminator's.
 
@@ -120,13 +122,13 @@ class StockStep(Inpainting):
         }
         return terms, grad_y, grads
 
-    def _contest(self, y: Tensor, batch: Batch, grad: Tensor | None, scale: Tensor) -> Terms:
-        if self._compiler is eager or grad is None:
-            return super()._contest(y, batch, grad, scale)
+    def gan_backward(self, y: Tensor, batch: Batch, grad_y: Tensor | None, scale: Scale) -> Terms:
+        if self._compiler is eager or grad_y is None:
+            return super().gan_backward(y, batch, grad_y, scale)
         assert self.discriminator is not None
         with torch.autograd.set_multithreading_enabled(False):  # tracing stays on this thread
-            terms, grad_y, grads = self._players(y.detach().requires_grad_(), batch, scale)
-        grad += grad_y
+            terms, gan_grad_y, grads = self._players(y.detach().requires_grad_(), batch, scale)
+        grad_y += gan_grad_y
         for parameter, new in zip(self.discriminator.parameters(), grads, strict=True):
             if parameter.grad is not None:
                 parameter.grad += new

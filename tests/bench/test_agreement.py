@@ -9,7 +9,7 @@ from bench.speed import agreement, case, inference, modules, steps
 from bench.speed.case import Options, Shape
 from uffc_fast.inference.runner import Runner
 from uffc_fast.ops import backends, uffc
-from uffc_fast.training.inpainting import Inpainting
+from uffc_fast.training.tasks.inpainting import Inpainting
 
 _CASES = {
     "unit": (modules.unit, Shape(2, 8, 8)),
@@ -115,7 +115,7 @@ def test_a_step_that_skips_r1_is_caught(monkeypatch):
 
 def test_a_wrong_loss_is_caught(monkeypatch):
     wrong = _checker("step")
-    _spoil(monkeypatch, Inpainting, "gradients", lambda t: t | {"resnet": 1.2 * t["resnet"]})
+    _spoil(monkeypatch, Inpainting, "backward", lambda t: t | {"resnet": 1.2 * t["resnet"]})
     assert wrong() == {"resnet"}
 
 

@@ -27,7 +27,8 @@ from uffc_fast.losses import perceptual
 from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.models.layers import ReflectConv2d
 from uffc_fast.models.units import FourierUnit
-from uffc_fast.training import memory, resolve
+from uffc_fast.training import memory
+from uffc_fast.training.config import resolve
 from uffc_fast.training.memory.allocator import GIB, RUNTIME
 
 triton = pytest.importorskip("triton")
@@ -220,7 +221,7 @@ def test_stock_is_held_to_a_budget_as_we_are(monkeypatch):
     monkeypatch.setattr(stock, "compiled", lambda backend: stock.eager)
     config = small("reference", size=512, batch=1, precision="float32", **{"model.unit": "spatial"})
     free, savings = counting.step(config, "stock", CARD)
-    plan = memory.planner_for(config, config.precision).predict(savings, config.size, config.batch)
+    plan = memory.Planner(config, config.precision).predict(savings, config.size, config.batch)
     roomy, tight = (
         counting.step(
             replace(config, memory=(RUNTIME + n * (plan.total - RUNTIME)) / GIB), "stock", CARD

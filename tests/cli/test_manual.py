@@ -16,7 +16,9 @@ from uffc_fast.export import files as export
 from uffc_fast.inference import fit
 from uffc_fast.models import config as models
 from uffc_fast.settings import updated
-from uffc_fast.training import autoencoding, resolve
+from uffc_fast.training import run
+from uffc_fast.training.config import resolve
+from uffc_fast.training.tasks import mae
 from uffc_fast.weights import pretrained
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,10 +62,8 @@ def small(tmp_path, monkeypatch, recipe, mae_folder):
     resumed = resolve.resumed
     monkeypatch.setattr(resolve, "_settled", shrunk)
     monkeypatch.setattr(resolve, "resumed", lambda stored, *_: resumed(stored, {"steps": 3}))
-    monkeypatch.setattr(
-        autoencoding, "_RECIPE", dataclasses.replace(autoencoding._RECIPE, steps=1, batch=1)
-    )
-    monkeypatch.setattr(autoencoding, "load_mae", lambda _: load_mae(mae_folder))
+    monkeypatch.setattr(mae, "RECIPE", dataclasses.replace(mae.RECIPE, steps=1, batch=1))
+    monkeypatch.setattr(run, "load_mae", lambda _: load_mae(mae_folder))
     monkeypatch.setattr(fit.fit.__wrapped__, "__defaults__", (None,) * 4 + (fit.Recipe(steps=2),))
     monkeypatch.setattr(evaluate, "METRICS", ("psnr", "ssim"))
     touching = export._FORMATS[".onnx"]._replace(write=lambda _, path: path.touch())

@@ -8,7 +8,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import uffc_fast as uf
 from support import from_hub, picture, small_model, uffc
-from uffc_fast.evaluation import distributions, metrics, networks, tiles
+from uffc_fast.metrics import distributions, fidelity, networks, tiles
 
 CHEAP = ["--metric", "psnr", "--metric", "ssim"]
 
@@ -26,8 +26,8 @@ def test_psnr_and_ssim_equal_scikit_images(monkeypatch, tile):
     expected = structural_similarity(
         a, b, data_range=1, channel_axis=0, gaussian_weights=True, use_sample_covariance=False
     )
-    assert metrics.ssim(y, t).item() == pytest.approx(expected, abs=1e-5)
-    assert metrics.psnr(y, t).item() == pytest.approx(
+    assert fidelity.ssim(y, t).item() == pytest.approx(expected, abs=1e-5)
+    assert fidelity.psnr(y, t).item() == pytest.approx(
         peak_signal_noise_ratio(b, a, data_range=1), abs=1e-4
     )
 

@@ -13,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import uffc_fast as uf
 from support import picture, small_model, uffc
-from uffc_fast.evaluation import methods, tiles
+from uffc_fast.evaluation import methods
 from uffc_fast.evaluation.scorer import Scorer
+from uffc_fast.metrics import tiles
 
 MODEL = ("--model", "m.safetensors")
 QUICK = (*MODEL, "--metric", "psnr", "--kind", "centre")

@@ -9,9 +9,10 @@ from PIL import Image
 
 import uffc_fast as uf
 from support import error, picture, small_model
-from uffc_fast.evaluation.metrics import psnr
 from uffc_fast.inference import fit, windows
 from uffc_fast.inference.runner import Runner
+from uffc_fast.metrics.fidelity import psnr
+from uffc_fast.training.trainer import Trainer
 
 
 def box_hole(width, height):
@@ -143,8 +144,8 @@ def test_learning_from_the_photo_continues_stripes_and_never_looks_under_the_mas
 
 
 def test_fit_starts_from_the_model_and_stops_when_it_stops_improving(monkeypatch):
-    model, steps, update = small_model(), [], fit.Inpainting.update
-    monkeypatch.setattr(fit.Inpainting, "update", lambda *args: steps.append(1) or update(*args))
+    model, steps, update = small_model(), [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *args: steps.append(1) or update(*args))
     recipe = fit.Recipe(steps=50, batch=1, lr=0, crop=32, thickest=16, check_every=2, patience=3)
     fitted, _ = fit.fit(picture(128, 128), box_hole(128, 128), model, recipe=recipe)
     assert len(steps) == 8

@@ -12,7 +12,9 @@ from support import DEVICE, GPU, assert_all_close, differentiate, error, small_m
 from uffc_fast.data.batches import Batch
 from uffc_fast.models.units import ORIGINAL_KEYS, FourierUnit
 from uffc_fast.training.config import preset
-from uffc_fast.training.inpainting import Inpainting, Networks
+from uffc_fast.training.tasks.inpainting import Inpainting
+from uffc_fast.training.tasks.networks import Networks
+from uffc_fast.training.trainer import Trainer
 from uffc_fast.weights.tensors import under
 
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -84,11 +86,10 @@ def test_training_steps_give_the_references_losses(backend):
     batch = Batch(torch.rand(2, 3, 24, 32), torch.rand(2, 1, 24, 32) > 0.6).to(DEVICE)
     losses = collections.defaultdict(list)
     for name in ("reference", "torch", backend):
-        learner = Inpainting(config, DEVICE, Networks(small_model(width=2)))
+        trainer = Trainer(Inpainting(config, DEVICE, Networks(small_model(width=2))))
         for step in range(2):
-            learner.before(step)
             with uf.use_backend(name):
-                losses[name].append(float(learner.update(batch, learner.phase(step))["l1"]))
+                losses[name].append(float(trainer.step(batch, step)["l1"]))
     assert losses["reference"][1] < losses["reference"][0] * 0.999
     assert losses["torch"] == pytest.approx(losses["reference"], rel=1e-5)
     assert losses[backend] == pytest.approx(losses["reference"], rel=1e-5)

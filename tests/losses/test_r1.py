@@ -9,9 +9,10 @@ import uffc_fast as uf
 from support import DEVICE, TOY, error
 from uffc_fast.losses import adversarial
 from uffc_fast.models.discriminator import Discriminator
-from uffc_fast.training import resolve
-from uffc_fast.training.inpainting import Inpainting, Networks
+from uffc_fast.training.config import resolve
 from uffc_fast.training.memory.tally import Tally
+from uffc_fast.training.tasks.inpainting import Inpainting
+from uffc_fast.training.tasks.networks import Networks
 
 LAYERS = 6
 
@@ -64,9 +65,9 @@ def test_the_first_pass_computes_no_gradient_of_a_weight():
 def test_no_filter_in_a_steps_penalty_is_larger_than_the_discriminators():
     config = resolve.from_scratch(resolve.requested("tiny", None, TOY))
     critic, image = Discriminator(2), torch.rand(1, 3, 64, 64)
-    learner = Inpainting(config, image.device, Networks(uf.create_model("tiny"), critic))
+    task = Inpainting(config, image.device, Networks(uf.create_model("tiny"), critic))
     with Convolutions() as ours:
-        learner._penalty(image, learner.scale)
+        task.r1_backward(image, scale=1.0)
     with Convolutions() as theirs:
         penalise(stock, critic, image)
     assert ours.sides == {4}

@@ -12,8 +12,8 @@ import uffc_fast as uf
 from support import ROOT, TOY
 from uffc_fast.losses import pixels
 from uffc_fast.training import checkpoint
-from uffc_fast.training.inpainting import Inpainting
 from uffc_fast.training.memory import allocator
+from uffc_fast.training.tasks.inpainting import Inpainting
 from uffc_fast.weights import tensors
 
 

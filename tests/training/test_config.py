@@ -2,7 +2,7 @@ import pytest
 
 import uffc_fast as uf
 from uffc_fast.models.config import PRESETS
-from uffc_fast.training import resolve
+from uffc_fast.training.config import resolve
 
 
 def settings(tmp_path, content, preset=None, **overrides):

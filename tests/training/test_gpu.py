@@ -11,10 +11,11 @@ from uffc_fast.data.batches import Batch
 from uffc_fast.graphs import Graphed
 from uffc_fast.inference.runner import Runner
 from uffc_fast.ops.backends import trial
-from uffc_fast.training import networks, resolve
-from uffc_fast.training.inpainting import Inpainting
+from uffc_fast.training.config import resolve
 from uffc_fast.training.memory import allocator
-from uffc_fast.training.stepper import Stepper
+from uffc_fast.training.tasks import networks
+from uffc_fast.training.tasks.inpainting import Inpainting
+from uffc_fast.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
@@ -27,12 +28,12 @@ def test_graphed_steps_equal_eager_ones_and_never_sync(backend, recipe, caplog):
     ]
     results = []
     for graphs in (True, False):
-        stepper = Stepper(Inpainting(config, DEVICE, networks.build(config)), graphs=graphs)
+        trainer = Trainer(Inpainting(config, DEVICE, networks.build(config)), graphs=graphs)
         with uf.use_backend(backend):
-            results.append([stepper(batch, step) for step, batch in enumerate(batches)][-1])
+            results.append([trainer.step(batch, step) for step, batch in enumerate(batches)][-1])
             torch.cuda.set_sync_debug_mode("error")
             try:
-                stepper(batches[0], 12)
+                trainer.step(batches[0], 12)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
     assert "without CUDA graphs" not in caplog.text

@@ -8,9 +8,10 @@ import uffc_fast as uf
 from uffc_fast.data.batches import Batch
 from uffc_fast.graphs import Graphed
 from uffc_fast.ops.backends import auto, selection
-from uffc_fast.training import networks, resolve
-from uffc_fast.training.inpainting import Inpainting
-from uffc_fast.training.stepper import Stepper
+from uffc_fast.training.config import resolve
+from uffc_fast.training.tasks import networks
+from uffc_fast.training.tasks.inpainting import Inpainting
+from uffc_fast.training.trainer import Trainer
 
 
 @pytest.fixture(autouse=True)
@@ -25,12 +26,16 @@ def test_graphed_steps_equal_eager_ones_with_pixels_that_are_not_valid(recipe, m
     ours, plain = (
         Inpainting(config, torch.device("cpu"), networks.build(config)) for _ in range(2)
     )
-    recorder = Recorder(monkeypatch, [*ours.state().values(), ours.bad_steps])
-    graphed, eager = Stepper(ours, graphs=True), Stepper(plain)
+    graphed, eager = Trainer(ours, graphs=True), Trainer(plain)
+    recorder = Recorder(
+        monkeypatch, [*graphed.optimiser.state().values(), graphed.optimiser.bad_steps]
+    )
     for step in range(6):
         mask, valid = torch.rand(2, 2, 1, 32, 32) > 0.5
         batch = Batch(torch.rand(2, 3, 32, 32), mask, valid)
-        torch.testing.assert_close(graphed(batch, step), eager(batch, step), rtol=0, atol=0)
+        torch.testing.assert_close(
+            graphed.step(batch, step), eager.step(batch, step), rtol=0, atol=0
+        )
     assert (recorder.captures, recorder.replays) == (1, 3)
 
 

@@ -13,7 +13,7 @@ from uffc_fast.data import batches, split
 from uffc_fast.data import photos as listing
 from uffc_fast.data.crops import centre_crop
 from uffc_fast.data.pictures.sheets import write_sheet
-from uffc_fast.training import resolve
+from uffc_fast.training.config import resolve
 from uffc_fast.training.feed import Feed
 
 

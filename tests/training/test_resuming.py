@@ -15,7 +15,7 @@ from support import ROOT, TOY, logged, photo_folder
 from uffc_fast.console import Bar
 from uffc_fast.errors import Interrupted
 from uffc_fast.training import checkpoint, distributed
-from uffc_fast.training.learner import Learner
+from uffc_fast.training.optimiser import Optimiser
 from uffc_fast.weights import tensors
 
 
@@ -33,14 +33,14 @@ def contents(run):
 
 
 def during_step(monkeypatch, number, act):
-    after = Learner.after
+    update_ema = Optimiser.update_ema
 
     def hooked(self, step):
-        after(self, step)
+        update_ema(self, step)
         if step + 1 == number:
             act()
 
-    monkeypatch.setattr(Learner, "after", hooked)
+    monkeypatch.setattr(Optimiser, "update_ema", hooked)
 
 
 @pytest.fixture
@@ -80,7 +80,9 @@ def test_a_folder_that_vanishes_stops_the_run_and_saves(photos, run, tmp_path, m
 
 
 def test_the_leader_saves_when_another_process_cannot_read(photos, run, monkeypatch):
-    during_step(monkeypatch, 2, lambda: monkeypatch.setattr(distributed, "largest", lambda _: 1000))
+    during_step(
+        monkeypatch, 2, lambda: monkeypatch.setattr(distributed, "all_reduce_max", lambda _: 1000)
+    )
     with pytest.raises(uf.TrainingError, match="another process"):
         uf.train(photos, run, "tiny", **TOY)
     assert saved(run)[1]["step"] == 2

@@ -15,7 +15,8 @@ from PIL import Image
 
 import uffc_fast as uf
 from support import FIXTURES, ROOT, TOY, as_flags, logged, small_model, statistics, two_ranks, uffc
-from uffc_fast.training import autoencoding, checkpoint
+from uffc_fast.training import checkpoint
+from uffc_fast.training.tasks.mae import choose_hidden
 from uffc_fast.weights import tensors
 
 ARCHITECTURE = ("model.width", "model.blocks")
@@ -73,7 +74,7 @@ def test_a_run_is_never_overwritten_or_invented(photos, tmp_path):
         uf.train(photos, run, "tiny", **TOY)
     with pytest.raises(uf.InputError, match="resuming cannot make it 8"):
         uf.train(photos, run, resume=True, model={"width": 8})
-    with checkpoint.owning(run), pytest.raises(uf.InputError, match="another process"):
+    with checkpoint.locked(run), pytest.raises(uf.InputError, match="another process"):
         uf.train(photos, run, resume=True)
     assert_identical(state(run), before)
 
@@ -149,7 +150,7 @@ def test_unreadable_photos_are_named_once_and_counted(photos, tmp_path, caplog):
 
 
 def test_own_masks_and_held_out_photos(photos, tmp_path):
-    from uffc_fast.training import resolve
+    from uffc_fast.training.config import resolve
     from uffc_fast.training.feed import Feed
 
     (photos / "masks").mkdir()
@@ -255,7 +256,7 @@ def test_train_mae_then_far(photos, tmp_path, recipe, mae_folder):
 def test_the_mae_hides_touched_patches_first():
     mask = torch.zeros(2, 1, 256, 256)
     mask[0, :, 17, :], mask[1] = 1, 1
-    hidden = autoencoding.choose_hidden(mask, torch.rand(2, 256))
+    hidden = choose_hidden(mask, torch.rand(2, 256))
     assert hidden.sum(1).tolist() == [192, 192] and hidden[0, 16:32].all()
 
 
@@ -265,14 +266,15 @@ def test_two_ranks(photos, tmp_path, recipe):
     assert_identical(first["final"], second["final"])
 
     from uffc_fast.data.batches import Batch
-    from uffc_fast.training import networks, resolve
-    from uffc_fast.training.inpainting import Inpainting
+    from uffc_fast.training.config import resolve
+    from uffc_fast.training.tasks import networks
+    from uffc_fast.training.tasks.inpainting import Inpainting
 
     config = resolve.from_scratch(json.loads((tmp_path / "settings.json").read_text()))
     grads = []
     for seen in (first, second):
         alone = Inpainting(config, torch.device("cpu"), networks.build(config))
-        assert "r1" in alone.gradients(Batch(seen["image"], seen["mask"]), alone.phase(0))
+        assert "r1" in alone.backward(Batch(seen["image"], seen["mask"]), alone.phase(0))
         grads.append(
             {
                 n: torch.cat([p.grad.flatten() for p in net.parameters()])

@@ -9,8 +9,8 @@ import torch
 import uffc_fast as uf
 from support import TOY, logged, small_model
 from uffc_fast.models.config import PRESETS
-from uffc_fast.training import migration, resolve
-from uffc_fast.training.schedule import scheduled, surprises
+from uffc_fast.training.config import migration, resolve
+from uffc_fast.training.config.schedule import length_warnings, scheduled
 
 UNSET = {key: item for key, item in TOY.items() if key != "warmup"}
 
@@ -50,9 +50,9 @@ def test_a_longer_run_keeps_what_was_set_even_if_that_is_the_default():
     stored = asdict(resolve.from_scratch({"preset": "tiny", "decay_steps": 1200}))
     longer = resolve.resumed(stored, {"steps": 5000}, 1200)
     assert numbers(longer) == (50, 1200, 0, 2500)
-    assert "From step 1200 on the rate stays at 2%" in surprises(longer)[0]
+    assert "From step 1200 on the rate stays at 2%" in length_warnings(longer)[0]
     freed = resolve.resumed(stored, {"steps": 5000, "decay_steps": None}, 1200)
-    assert numbers(freed)[1] == 5000 and not surprises(freed)
+    assert numbers(freed)[1] == 5000 and not length_warnings(freed)
 
 
 @pytest.mark.parametrize(("step", "alone"), [(2, 500), (40, 4)])

@@ -8,25 +8,25 @@ from pathlib import Path
 import torch
 
 import uffc_fast as uf
-from uffc_fast.training.inpainting import Inpainting
+from uffc_fast.training.optimiser import Optimiser
+from uffc_fast.training.trainer import Trainer
 
 photos, out = map(Path, sys.argv[1:])
-seen, gradients, descend = {}, Inpainting.gradients, Inpainting.descend
+seen, backward, adam_step = {}, Trainer.backward, Optimiser._adam_step
 
 
 def record_batch(self, batch, phase):
-    if type(batch.image) is not torch.Tensor:  # the memory planner's rehearsal
-        return gradients(self, batch, phase)
     seen.setdefault("image", batch.image)
     seen.setdefault("mask", batch.mask)
-    seen["final"] = self.state()
+    seen["final"] = self.optimiser.state()
     seen["passes in Python"] = seen.get("passes in Python", 0) + 1
-    return gradients(self, batch, phase)
+    return backward(self, batch, phase)
 
 
 def record_gradient(self, name):
-    seen.setdefault(name, torch.cat([p.grad.flatten() for p in self.networks[name].parameters()]))
-    descend(self, name)
+    parameters = self.adams[name].param_groups[0]["params"]
+    seen.setdefault(name, torch.cat([p.grad.flatten() for p in parameters]))
+    adam_step(self, name)
 
 
 def record_replay(self):
@@ -34,7 +34,7 @@ def record_replay(self):
     replay(self)
 
 
-Inpainting.gradients, Inpainting.descend = record_batch, record_gradient
+Trainer.backward, Optimiser._adam_step = record_batch, record_gradient
 replay, torch.cuda.CUDAGraph.replay = torch.cuda.CUDAGraph.replay, record_replay
 settings = json.loads((out / "settings.json").read_text())
 if settings["device"] != "cpu":

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import uffc_fast as uf
 from support import ROOT, error
-from uffc_fast.training import resolve
+from uffc_fast.training.config import resolve
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format1"
 NOT_REPEATABLE = ("cpu_seconds", "images_per_second", "peak_gib")

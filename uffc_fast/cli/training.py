@@ -59,7 +59,8 @@ def train(
     device: Device = None,
 ) -> None:
     """Train or fine-tune a model on a folder of photos."""
-    from uffc_fast.training import resolve, run
+    from uffc_fast.training import run
+    from uffc_fast.training.config import resolve
 
     flags = _overrides(
         set_,
@@ -100,10 +101,11 @@ def train_mae(
     device: Device = None,
 ) -> None:
     """Fine-tune the masked autoencoder that FAR models take their priors from."""
-    from uffc_fast.training import autoencoding, resolve
+    from uffc_fast.training import run
+    from uffc_fast.training.config import resolve
 
     flags = _overrides(set_, batch=batch, steps=steps, val=val, precision=precision, device=device)
-    autoencoding.train_mae(
+    run.train_mae(
         folder, out, config=config, init=init, resume=resume, **resolve.requested(None, None, flags)
     )
     print(printable(out / "model.safetensors"))
@@ -121,19 +123,20 @@ def plan(
     precision: Precision = None,
 ) -> None:
     """Predict the memory of a training step, with no GPU and no downloads."""
-    from uffc_fast.training import idle, resolve
-    from uffc_fast.training.memory import GIB, planner_for
+    from uffc_fast.hardware import resolve_precision
+    from uffc_fast.training.config import resolve, unused
+    from uffc_fast.training.memory import GIB, Planner
 
     flags = _overrides(
         set_, preset=preset, size=size, batch=batch, memory=memory, precision=precision
     )
     settings = resolve.from_scratch(resolve.requested(None, config, flags))
-    idle.check(settings, flags)
-    precision = "bfloat16" if settings.precision == "auto" else settings.precision
-    found = planner_for(settings, precision).fit((settings.memory or float("inf")) * GIB)
+    unused.check(settings, flags)
+    precision = resolve_precision(settings.precision, device=None)
+    found = Planner(settings, precision).fit((settings.memory or float("inf")) * GIB)
     print(
         f"{settings.preset}, {settings.size} px x {settings.batch}, {precision}:",
-        found.savings.describe(),
+        found.settings.describe(),
     )
     print_table(
         ("part", "GiB"),

@@ -27,6 +27,9 @@ MaskKind = Literal[
     "expansion",
 ]
 KINDS: tuple[MaskKind, ...] = get_args(MaskKind)
+# Of a picture. A larger hole is nearly always a mask of the wrong polarity.
+LARGE_HOLE = 0.8
+
 _RANGES = ("10-20", "20-30", "30-40", "40-50")
 _LARGEST_CANVAS = 1024 * 1024  # pixels; a larger mask is drawn at this size and enlarged
 

@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from uffc_fast.data.folder import Files, find_and_report, name_left_out, spread
-from uffc_fast.data.masks import resize_mask
+from uffc_fast.data.masks import LARGE_HOLE, resize_mask
 from uffc_fast.data.photos import masks_among
 from uffc_fast.data.pictures.holes import read_hole
 from uffc_fast.errors import InputError
 
 _log = logging.getLogger("uffc_fast")
 
-LARGE_HOLE = 0.8  # of the picture; a larger one is most often a mask with black as its hole
 _SAMPLE = 32
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from uffc_fast.errors import InputError
-from uffc_fast.evaluation import distributions, metrics
-from uffc_fast.evaluation.networks import VGG, Inception, Lpips
+from uffc_fast.metrics import distributions, fidelity
+from uffc_fast.metrics.networks import VGG, Inception, Lpips
 from uffc_fast.settings import suggestion
 
 METRICS = ("psnr", "ssim", "lpips", "fid")
@@ -51,7 +51,7 @@ class Scorer:
                 raise InputError(f"{option} has no effect without the metric {metric}")
         self._device = device
         self._measures: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-            name.upper(): getattr(metrics, name) for name in ("psnr", "ssim") if name in names
+            name.upper(): getattr(fidelity, name) for name in ("psnr", "ssim") if name in names
         }
         if "lpips" in names:
             network = Lpips(lpips or VGG).to(device)

@@ -6,6 +6,7 @@ from typing import get_args
 import numpy as np
 import torch
 
+from uffc_fast.data.masks import LARGE_HOLE
 from uffc_fast.data.pictures.photo import Photo
 from uffc_fast.data.pictures.strokes import grown
 from uffc_fast.errors import InputError
@@ -19,7 +20,6 @@ from uffc_fast.models.generator import Generator
 _log = logging.getLogger("uffc_fast")
 
 MAX_FULL_PIXELS = 4096 * 4096
-LARGE_HOLE = 0.8  # of the photo; more is nearly always a mask of the wrong polarity
 
 
 def usable_device(name: str | None) -> torch.device:

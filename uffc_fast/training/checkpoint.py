@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from filelock import FileLock, Timeout
@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from uffc_fast.errors import InputError
 from uffc_fast.files import PARTIAL
 from uffc_fast.outputs import check_writable
-from uffc_fast.training.learner import Learner
 from uffc_fast.training.report import EVENTS, LOG
+from uffc_fast.training.trainer import Trainer
 from uffc_fast.weights import tensors
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -42,7 +42,7 @@ class Checkpoint(NamedTuple):
 
     state: tensors.State
     position: Position
-    config: dict[str, Any]
+    config: dict[str, object]
     precision: str
     version: int
 
@@ -70,8 +70,12 @@ def refuse_existing(out: Path) -> None:
 
 
 @contextlib.contextmanager
-def owning(out: Path) -> Iterator[None]:
-    """Keep a second trainer out, and clear away what a killed one half wrote."""
+def locked(out: Path) -> Iterator[None]:
+    """Keep a second trainer out of `out`, and clear away what a killed one half wrote.
+
+    Raises:
+        InputError: another process holds the lock.
+    """
     out.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(out / ".lock").acquire(timeout=0)
@@ -85,7 +89,7 @@ def owning(out: Path) -> Iterator[None]:
 
 
 def _compare_with_model(out: Path, state: tensors.State) -> None:
-    """Format version 1 has no checksum, but the model file holds a second copy of the average.
+    """Format version 1 has no checksum, but the model file holds a second copy of the EMA.
 
     A kill between the two writes leaves most of their tensors different, and damage only a few.
     """
@@ -93,8 +97,8 @@ def _compare_with_model(out: Path, state: tensors.State) -> None:
         model = tensors.read(out / MODEL)[0]
     except (InputError, OSError):
         return  # then there is no good model to lose
-    average = tensors.under(state, tensors.AVERAGE)
-    different = [k for k in model if k in average and not torch.equal(model[k], average[k])]
+    ema = tensors.under(state, tensors.AVERAGE)
+    different = [k for k in model if k in ema and not torch.equal(model[k], ema[k])]
     if 0 < len(different) < len(model) / 4:
         raise InputError(
             f"{out / CHECKPOINT} or {MODEL} is damaged: they differ in {different[0]} "
@@ -102,7 +106,7 @@ def _compare_with_model(out: Path, state: tensors.State) -> None:
         )
 
 
-def _read_sound(out: Path, holding: str) -> Checkpoint:
+def _read_checked(out: Path, task_key: str) -> Checkpoint:
     path = out / CHECKPOINT
     state, header = tensors.read(path)
     if "step" not in header and "good_steps" not in state:
@@ -118,7 +122,7 @@ def _read_sound(out: Path, holding: str) -> Checkpoint:
         config, precision = header["config"], header["precision"]
     except KeyError as error:
         raise InputError(f"{path} is damaged: its header lacks {error}") from error
-    if holding not in header:
+    if task_key not in header:
         raise InputError(f"{out} was started by the other of `uffc train` and `uffc train-mae`")
     tensors.check_finite(state, path)
     if header[tensors.VERSION] == 1:
@@ -126,15 +130,20 @@ def _read_sound(out: Path, holding: str) -> Checkpoint:
     return Checkpoint(state, position, config, precision, header[tensors.VERSION])
 
 
-def read(out: Path, holding: str) -> Checkpoint:
-    """The checkpoint of the run in `out`. Raises `InputError` if there is none, or it is damaged.
+def read(out: Path, task_key: str) -> Checkpoint:
+    """The checkpoint of a run.
 
-    `holding` is the key of the header that tells a generator's run from an MAE's.
+    Args:
+        out: the run's folder.
+        task_key: the key that the task's `header` has: `architecture` or `mae`.
+
+    Raises:
+        InputError: there is none, it is damaged, or it is of the other task.
     """
     if not (out / CHECKPOINT).is_file():
         raise InputError(f"nothing to resume: {out / CHECKPOINT} does not exist")
     try:
-        return _read_sound(out, holding)
+        return _read_checked(out, task_key)
     except InputError as error:
         if not (out / MODEL).is_file():
             raise
@@ -144,19 +153,25 @@ def read(out: Path, holding: str) -> Checkpoint:
 
 
 @torch.no_grad()
-def restore(learner: Learner[Any], stored: Checkpoint) -> None:
-    """Copy the stored tensors into `learner`, and let go of them."""
-    live = learner.state()
+def restore(trainer: Trainer, stored: Checkpoint) -> None:
+    """Copy the tensors of `stored` into `trainer`, and let go of them.
+
+    Raises:
+        InputError: their names or shapes differ from the trainer's.
+    """
+    live = trainer.optimiser.state()
     tensors.check_shapes(live, stored.state, "the checkpoint, with these settings,")
+    if stored.precision != trainer.task.precision:
+        del live["scale"]
     for key, tensor in live.items():
-        if key != "scale" or stored.precision == learner.precision:
-            tensor.copy_(stored.state[key])
+        tensor.copy_(stored.state[key])
     stored.state.clear()
 
 
-def write(out: Path, learner: Learner[Any], position: Position) -> None:
-    """Replace the checkpoint, and then the model."""
-    header = learner.header() | asdict(position)
-    header |= {"config": asdict(learner.settings), "precision": learner.precision}
-    tensors.write(out / CHECKPOINT, learner.state(), header, tensors.CHECKPOINT_VERSION)
-    learner.save(out / MODEL)
+def write(out: Path, trainer: Trainer, position: Position) -> None:
+    """Replace the checkpoint in `out` with `trainer` at `position`, and then the model."""
+    task = trainer.task
+    header = task.header() | asdict(position)
+    header |= {"config": asdict(task.config), "precision": task.precision}
+    tensors.write(out / CHECKPOINT, trainer.optimiser.state(), header, tensors.CHECKPOINT_VERSION)
+    task.save(out / MODEL)

@@ -31,8 +31,12 @@ def ranks() -> int:
 
 
 @contextlib.contextmanager
-def joined(device_name: str) -> Iterator[torch.device]:
-    """This process's device, inside the process group if `torchrun` started one."""
+def process_group(device_name: str) -> Iterator[torch.device]:
+    """Yield this process's device, inside the process group if `torchrun` started one.
+
+    Raises:
+        InputError: the device called `device_name` cannot be used.
+    """
     device = pick_device(device_name)
     several = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not _active()
     if device.type == "cuda":
@@ -50,7 +54,7 @@ def joined(device_name: str) -> Iterator[torch.device]:
 
 
 @torch.no_grad()
-def average(tensors: Sequence[Tensor]) -> None:
+def all_reduce_mean(tensors: Sequence[Tensor]) -> None:
     """Replace each of `tensors`, in place, with its mean over all processes."""
     if ranks() == 1 or not tensors:
         return
@@ -73,26 +77,31 @@ class Bucket:
     @torch.no_grad()
     def collect(self) -> list[bool]:
         """Move the gradients in, and return which parameters had one."""
-        present = [p.grad is not None for p in self._parameters]
+        has_grad = [p.grad is not None for p in self._parameters]
         if grads := [p.grad for p in self._parameters if p.grad is not None]:
-            torch._foreach_copy_(list(itertools.compress(self._views, present)), grads)
+            torch._foreach_copy_(list(itertools.compress(self._views, has_grad)), grads)
         for parameter in self._parameters:
             parameter.grad = None
-        return present
+        return has_grad
 
     @torch.no_grad()
-    def hand_back(self, present: list[bool]) -> None:
-        """Give those parameters their gradients' mean over all processes."""
-        if any(present):
+    def all_reduce_mean(self, has_grad: list[bool]) -> None:
+        """Give the parameters that `collect` named their gradients' mean over all processes."""
+        if any(has_grad):
             dist.all_reduce(self.flat.div_(ranks()))
-        for parameter, view, has_one in zip(self._parameters, self._views, present, strict=True):
+        for parameter, view, has_one in zip(self._parameters, self._views, has_grad, strict=True):
             parameter.grad = view if has_one else None
 
 
-def largest(number: float) -> float:
-    """The maximum over all processes, agreed on the host so that no GPU is waited for."""
+def all_reduce_max(number: float) -> float:
+    """The largest `number` of any process, agreed on the host so that no GPU is waited for."""
     if ranks() == 1:
         return number
     agreed = torch.tensor(number, dtype=torch.float64)
     dist.all_reduce(agreed, dist.ReduceOp.MAX)
     return agreed.item()
+
+
+def barrier() -> None:
+    """Wait for all processes, on the host."""
+    all_reduce_max(0)

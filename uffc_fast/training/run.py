@@ -3,161 +3,39 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from uffc_fast.errors import InputError
-from uffc_fast.hardware import announce, fastest_precision, pick_device
+from uffc_fast.hardware import announce, pick_device, resolve_precision
+from uffc_fast.models.config import MAE
 from uffc_fast.models.generator import Generator
+from uffc_fast.models.mae import SIDE, Mae
 from uffc_fast.ops import backends
 from uffc_fast.settings import updated
-from uffc_fast.training import (
-    checkpoint,
-    distributed,
-    idle,
-    loop,
-    memory,
-    migration,
-    networks,
-    resolve,
-    schedule,
-    validation,
-)
-from uffc_fast.training.checkpoint import Checkpoint, Position
-from uffc_fast.training.config import TrainConfig
+from uffc_fast.training import checkpoint, distributed, loop, memory
+from uffc_fast.training.checkpoint import Checkpoint
+from uffc_fast.training.config import TrainConfig, migration, resolve, schedule, unused
+from uffc_fast.training.config.resolve import Given
 from uffc_fast.training.feed import Feed
-from uffc_fast.training.inpainting import Inpainting, Networks
-from uffc_fast.training.learner import Learner
 from uffc_fast.training.memory import allocator
 from uffc_fast.training.memory.allocator import GIB, Budget
-from uffc_fast.training.stepper import Stepper
+from uffc_fast.training.tasks import mae, networks
+from uffc_fast.training.tasks.inpainting import Inpainting
+from uffc_fast.training.tasks.networks import Networks
+from uffc_fast.training.tasks.protocol import MemorySettings
+from uffc_fast.training.trainer import Trainer
 from uffc_fast.weights import tensors
 from uffc_fast.weights.models import discriminator_from, generator_from
+from uffc_fast.weights.pretrained import load_mae
 from uffc_fast.weights.sources import locate
 
 _log = logging.getLogger("uffc_fast")
 
 Place = str | os.PathLike[str]
-
-
-@contextlib.contextmanager
-def _session(config: TrainConfig, out: Path, fresh: bool) -> Iterator[tuple[torch.device, Budget]]:
-    """Everything process-wide that a run changes, and changes back."""
-    backend = backends.current() if config.backend == "auto" else config.backend
-    with contextlib.ExitStack() as stack:
-        device = stack.enter_context(distributed.joined(config.device))
-        stack.enter_context(backends.use_backend(backend))
-        if distributed.rank() == 0:
-            announce(device)
-            stack.enter_context(checkpoint.owning(out))
-            if fresh:  # again, now that no other trainer can start one
-                checkpoint.refuse_existing(out)
-        if device.type == "cuda":  # a run repeats its shapes, so cuDNN's own trials are repaid
-            stack.callback(
-                setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark
-            )
-            torch.backends.cudnn.benchmark = True
-        distributed.largest(0)
-        yield device, stack.enter_context(allocator.limited(device, config.memory))
-
-
-def _choose_savings(config: TrainConfig, device: torch.device, budget: Budget) -> tuple[int, bool]:
-    """The rung of `memory.ladder` to start on, and whether to use CUDA graphs."""
-    need, rung = memory.ceiling(config), 0
-    if 2 * need > budget.bytes:
-        precision = fastest_precision(device) if config.precision == "auto" else config.precision
-        plan = memory.planner_for(config, precision, budget.margin).fit(budget.bytes)
-        need, rung = plan.total, memory.ladder(config).index(plan.savings)
-        if rung:
-            _log.warning("To fit in %.1f GiB: %s.", budget.bytes / GIB, plan.savings.describe())
-    # Eager steps and graphs do not share memory, so graphs need room for two steps.
-    room = config.min_size is None and 2 * need <= budget.bytes
-    return rung, config.cuda_graphs and device.type == "cuda" and room
-
-
-def prepare(out: Path, given: Mapping[str, Any], init: Place | None, resume: bool) -> None:
-    """Raise `InputError` for a folder, a device or a pair of options that a run cannot use."""
-    if resume and init is not None:
-        raise InputError("--init starts a new run, and --resume continues one; give only one")
-    checkpoint.check_folder(out)
-    if not resume:
-        checkpoint.refuse_existing(out)
-    if "device" in given:
-        pick_device(given["device"])
-
-
-def resuming(out: Path, holding: str, given: Mapping[str, Any]) -> tuple[TrainConfig, Checkpoint]:
-    """The settings to go on with, and the checkpoint. `holding` is as for `checkpoint.read`."""
-    stored = checkpoint.read(out, holding)
-    settings = stored.config
-    if stored.version == 1:
-        settings = migration.from_version_1(settings, given.get("steps"))
-    return resolve.resumed(settings, given, stored.position.step), stored
-
-
-def _position(stored: Checkpoint | None, config: TrainConfig, feed: Feed) -> Position:
-    """Where the run starts, less whatever the new settings and files make untrue."""
-    photos, held_out = feed.photos.fingerprint, feed.held_out_fingerprint()
-    if stored is None:
-        return Position(photos=photos, held_out=held_out)
-    position, before = stored.position, updated(TrainConfig(), stored.config)
-    feed.unreadable.update(position.unreadable)
-    if position.photos != photos:
-        _log.warning("The photos have changed, so their order will differ from here on.")
-    if position.step == config.steps:
-        _log.warning("The run is at step %d already; raise --steps to go on.", position.step)
-
-    if position.held_out is not None:
-        same_files = position.held_out == held_out
-    else:  # format version 1 does not say
-        same_folders = (before.val, before.mask_folder) == (config.val, config.mask_folder)
-        same_files = same_folders and (config.val is not None or position.photos == photos)
-    same_terms = validation.terms(before) == validation.terms(config)
-    if position.best is not None and not (same_files and same_terms):
-        _log.warning("Validation has changed, so the next score starts %s anew.", checkpoint.BEST)
-        position = replace(position, best=None)
-    return replace(position, photos=photos, held_out=held_out)
-
-
-def launch(
-    config: TrainConfig,
-    folder: Place,
-    out: Path,
-    stored: Checkpoint | None,
-    make: Callable[[torch.device, Budget], tuple[Learner[Any], Stepper]],
-) -> Learner[Any]:
-    """Train what `make` builds, from the start or from the checkpoint `stored`."""
-    with _session(config, out, stored is None) as (device, budget):
-        feed = Feed(Path(folder), out, config)
-        learner, stepper = make(device, budget)
-        if stored is not None:
-            checkpoint.restore(learner, stored)
-        for surprise in schedule.surprises(config):
-            _log.warning("%s", surprise)
-        loop.run(learner, stepper, feed, out, _position(stored, config, feed))
-    return learner
-
-
-def _starting_point(init: Place, given: Mapping[str, Any]) -> tuple[TrainConfig, Networks]:
-    path = locate(init)
-    state, header = tensors.read(path)
-    start = Networks(generator_from(state, header, path), discriminator_from(state, path))
-    config = resolve.fine_tuning(given, start.generator.config, start.discriminator is not None)
-    alone = schedule.scheduled(config).discriminator_warmup
-    if start.discriminator is not None:
-        width = start.discriminator.width
-        if config.loss.needs_discriminator and given.get("discriminator_width", width) != width:
-            raise InputError(f"the discriminator in {path} needs discriminator_width={width}")
-        config = replace(config, discriminator_width=width)
-    elif config.loss.needs_discriminator and alone:
-        _log.warning("A new discriminator trains alone for %d steps first.", alone)
-    if config.freeze_norm:
-        _log.warning("BatchNorm's statistics are frozen.")
-    return config, start
 
 
 def train(
@@ -168,35 +46,176 @@ def train(
     config: str | Path | None = None,
     init: Place | None = None,
     resume: bool = False,
-    **overrides: Any,
+    **overrides: object,
 ) -> Generator:
-    """Train on a folder of photos, and return the model that is also saved in `out`.
+    """Train an inpainting model on a folder of photos.
 
-    Settings come from `preset`, then the YAML file `config`, then `overrides`, such as
-    `steps=500` or `loss={"l1": 5}`. `init` fine-tunes a model; `resume` continues the run in `out`.
+    Args:
+        folder: the photos, in any formats and subfolders.
+        out: the run's folder.
+        preset: the architecture and recipe to start from; by default `uffc`.
+        config: a YAML file of settings, which take precedence over the preset's.
+        init: a model to fine-tune.
+        resume: continue the run in `out`.
+        overrides: settings that take precedence over all, such as `steps=500` or `loss={"l1": 5}`.
 
-    Raises `InputError` for a setting or file that cannot be used, and `TrainingError` if the run
-    cannot go on.
+    Returns:
+        The EMA of the model, which is also saved in `out`.
+
+    Raises:
+        InputError: a setting or a file cannot be used, or a step cannot fit in memory.
+        TrainingError: the run cannot go on.
     """
     out = Path(out)
     given = resolve.requested(preset, config, overrides)
-    prepare(out, given, init, resume)
-    stored, start = None, None
+    _check_request(out, given, init, resume)
+    stored = None
+    start = None
     if resume:
-        settings, stored = resuming(out, "architecture", given)
+        settings, stored = _read_run(out, "architecture", given)
     elif init is not None:
-        settings, start = _starting_point(init, given)
+        settings, start = _read_initial_model(init, given)
     else:
         settings = resolve.from_scratch(given)
-    idle.check(settings, overrides)
+    unused.check(settings, overrides)
 
-    def make(device: torch.device, budget: Budget) -> tuple[Inpainting, Stepper]:
-        nonlocal start
-        rung, graphs = _choose_savings(settings, device, budget)
-        built, start = networks.build(settings, start), None
+    with _process_setup(settings, out, is_new=not resume) as (device, budget):
+        feed = Feed(Path(folder), out, settings)
+        (fastest, *leaner), graphs = _fit_into(budget, settings, device)
+        built = networks.build(settings, start)
+        del start  # its weights have been copied
         # Building settles the position maps' size and the MAE's digest, and the run keeps them.
-        learner = Inpainting(replace(settings, model=built.generator.config), device, built)
-        learner.savings, *leaner = memory.ladder(settings)[rung:]
-        return learner, Stepper(learner, leaner, graphs)
+        settings = replace(settings, model=built.generator.config)
+        task = Inpainting(settings, device, built)
+        trainer = Trainer(task, memory=fastest, fallbacks=leaner, graphs=graphs)
+        loop.run(trainer, feed, out, stored)
+    return task.ema
 
-    return launch(settings, folder, out, stored, make).average
+
+def train_mae(
+    folder: Place,
+    out: Place,
+    *,
+    config: str | Path | None = None,
+    init: Place | None = None,
+    resume: bool = False,
+    **overrides: object,
+) -> Mae:
+    """Fine-tune the masked autoencoder on a folder of photos.
+
+    The arguments and the errors are those of `train`. `init` is by default
+    `facebook/vit-mae-base`.
+
+    Returns:
+        The EMA of the MAE. Its file in `out` is for the setting `model.mae` of a model with priors.
+    """
+    out = Path(out)
+    given = resolve.requested(None, config, overrides)
+    _check_request(out, given, init, resume)
+    stored = None
+    if resume:
+        settings, stored = _read_run(out, "mae", given)
+        source = str(out / checkpoint.CHECKPOINT)
+    else:
+        settings = updated(mae.RECIPE, given)
+        source = MAE if init is None else str(init)
+    unused.check_for_mae(settings, overrides)
+    if settings.size != SIDE or settings.min_size:
+        raise InputError(f"the MAE always works at {SIDE} px")
+
+    with _process_setup(settings, out, is_new=not resume) as (device, _):
+        feed = Feed(Path(folder), out, settings)
+        task = mae.MaskedAutoencoding(settings, device, load_mae(source))
+        loop.run(Trainer(task), feed, out, stored)
+    return task.ema
+
+
+def _check_request(out: Path, given: Given, init: Place | None, resume: bool) -> None:
+    """Raise `InputError` for a folder, a device or a pair of options that a run cannot use."""
+    if resume and init is not None:
+        raise InputError("--init starts a new run, and --resume continues one; give only one")
+    checkpoint.check_folder(out)
+    if not resume:
+        checkpoint.refuse_existing(out)
+    if "device" in given:
+        pick_device(given["device"])
+
+
+def _read_run(out: Path, task_key: str, given: Given) -> tuple[TrainConfig, Checkpoint]:
+    """The settings to go on with, and the checkpoint. `task_key` is as for `checkpoint.read`."""
+    stored = checkpoint.read(out, task_key)
+    settings = stored.config
+    if stored.version == 1:
+        settings = migration.from_version_1(settings, given.get("steps"))
+    return resolve.resumed(settings, given, stored.position.step), stored
+
+
+def _read_initial_model(init: Place, given: Given) -> tuple[TrainConfig, Networks]:
+    """The settings to fine-tune with, and the networks in the file."""
+    path = locate(init)
+    state, header = tensors.read(path)
+    generator = generator_from(state, header, path)
+    discriminator = discriminator_from(state, path)
+    config = resolve.fine_tuning(given, generator.config, discriminator is not None)
+
+    warmup = schedule.scheduled(config).discriminator_warmup
+    if discriminator is not None:
+        width = discriminator.width
+        if config.loss.needs_discriminator and given.get("discriminator_width", width) != width:
+            raise InputError(f"the discriminator in {path} needs discriminator_width={width}")
+        config = replace(config, discriminator_width=width)
+    elif config.loss.needs_discriminator and warmup:
+        _log.warning("A new discriminator trains alone for %d steps first.", warmup)
+    if config.freeze_norm:
+        _log.warning("BatchNorm's statistics are frozen.")
+    return config, Networks(generator, discriminator)
+
+
+@contextlib.contextmanager
+def _cudnn_benchmark() -> Iterator[None]:
+    previous = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = previous
+
+
+@contextlib.contextmanager
+def _process_setup(
+    config: TrainConfig, out: Path, is_new: bool
+) -> Iterator[tuple[torch.device, Budget]]:
+    """Everything process-wide that a run changes, and changes back."""
+    backend = backends.current() if config.backend == "auto" else config.backend
+    with contextlib.ExitStack() as stack:
+        device = stack.enter_context(distributed.process_group(config.device))
+        stack.enter_context(backends.use_backend(backend))
+        if distributed.rank() == 0:
+            announce(device)
+            stack.enter_context(checkpoint.locked(out))
+            if is_new:  # again, now that no other trainer can start one
+                checkpoint.refuse_existing(out)
+        if device.type == "cuda":  # a run repeats its shapes, so cuDNN's own trials are repaid
+            stack.enter_context(_cudnn_benchmark())
+        distributed.barrier()
+        budget = stack.enter_context(allocator.limited(device, config.memory))
+        yield device, budget
+
+
+def _fit_into(
+    budget: Budget, config: TrainConfig, device: torch.device
+) -> tuple[list[MemorySettings], bool]:
+    """The memory settings that fit, fastest first, and whether to use CUDA graphs."""
+    candidates = memory.fastest_to_leanest(config)
+    first = 0
+    need = memory.upper_bound(config)
+    if 2 * need > budget.bytes:
+        precision = resolve_precision(config.precision, device)
+        plan = memory.Planner(config, precision, budget.margin).fit(budget.bytes)
+        first = candidates.index(plan.settings)
+        need = plan.total
+        if first:
+            _log.warning("To fit in %.1f GiB: %s.", budget.bytes / GIB, plan.settings.describe())
+    # Eager steps and graphs do not share memory, so graphs need room for two steps.
+    has_room = config.min_size is None and 2 * need <= budget.bytes
+    return candidates[first:], config.cuda_graphs and device.type == "cuda" and has_room

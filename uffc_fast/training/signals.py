@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
 
 _FROM_THE_USER = (signal.SIGINT, signal.SIGTERM)
 # A closed terminal, Ctrl-Break on Windows, and the notices of job schedulers.
@@ -25,7 +25,7 @@ def deferred() -> Iterator[list[int]]:
     """Yield a list that collects the signals. A third Ctrl-C or SIGTERM stops at once."""
     received: list[int] = []
 
-    def note(number: int, _: Any) -> None:
+    def note(number: int, _: FrameType | None) -> None:
         received.append(number)
         # torchrun passes a terminal's Ctrl-C on, so one press makes two.
         if sum(each in _FROM_THE_USER for each in received) > 2:

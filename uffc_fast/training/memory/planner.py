@@ -2,8 +2,9 @@
 
 import bisect
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,17 +14,21 @@ from torch.utils._pytree import tree_leaves
 
 from uffc_fast.data.batches import Batch
 from uffc_fast.errors import InputError
+from uffc_fast.hardware import Precision
 from uffc_fast.models.config import MIN_SIDE
 from uffc_fast.ops import backends
 from uffc_fast.training.config import TrainConfig
-from uffc_fast.training.learner import Learner, Savings
 from uffc_fast.training.memory.allocator import GIB, MARGIN, RUNTIME
+from uffc_fast.training.memory.stand_ins import stand_in_networks
 from uffc_fast.training.memory.tally import MemoizedPrimitives, Tally
+from uffc_fast.training.optimiser import Optimiser
+from uffc_fast.training.tasks.inpainting import Inpainting
+from uffc_fast.training.tasks.protocol import MemorySettings
 
 
 @dataclass(frozen=True)
 class Plan:
-    savings: Savings
+    settings: MemorySettings
     parts: dict[str, float]  # bytes
 
     @property
@@ -36,40 +41,49 @@ def _bytes(*things: Any) -> int:
     return sum(t.numel() * t.element_size() for t in tree_leaves(states) if isinstance(t, Tensor))
 
 
+class _Rehearsal(Inpainting):
+    repeats = 1
+
+    def slices(self, count: int, length: int) -> Iterator[tuple[slice, float]]:
+        """Equal runs take equal memory, except that a second split finds gradients in place."""
+        return itertools.islice(super().slices(count, length), self.repeats)
+
+
 class Planner:
-    def __init__(
-        self, config: TrainConfig, make: Callable[[], Learner[Any]], margin: float = MARGIN
-    ) -> None:
-        """`make` builds the learner on the meta device. `margin` is the `Budget`'s."""
+    def __init__(self, config: TrainConfig, precision: Precision, margin: float = MARGIN) -> None:
         self._margin = margin
         self.config, self._mode = config, FakeTensorMode()
         with torch.device("meta"):
-            learner = self._learner = make()
-        exchanged = [bucket.flat for bucket in learner.buckets.values()]
+            networks = stand_in_networks(config)
+            if networks.mae is not None:
+                networks.mae.drops_hidden_tokens = False  # a fake mask has no patches to count
+            task = _Rehearsal(replace(config, precision=precision), torch.device("meta"), networks)
+            optimiser = Optimiser(task)
+        self._task = task
+        exchanged = [bucket.flat for bucket in optimiser.buckets.values()]
         self._fixed = {
-            "weights": (weights := _bytes(*learner.networks.values())),
-            "optimiser and average": _bytes(learner.state(), exchanged) - weights,
-            "frozen networks": _bytes(*learner.frozen()),
+            "weights": (weights := _bytes(*task.networks.values())),
+            "optimiser and average": _bytes(optimiser.state(), exchanged) - weights,
+            "frozen networks": _bytes(*task.frozen()),
         }
         # Only fake tensors have a device, and so autocast and the real choice of layouts.
-        for network in (*learner.networks.values(), *learner.frozen()):
+        for network in (*task.networks.values(), *task.frozen()):
             state = network.state_dict().items()
             with self._mode:
                 fakes = {
                     k: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for k, t in state
                 }
             network.load_state_dict(fakes, assign=True)
-        with self._mode:
-            learner.device, learner.scale = torch.device("cpu"), torch.ones(())
+        task.device = torch.device("cpu")
         self._tally = Tally()
         self._primitives: Any = MemoizedPrimitives(self._tally)
         self.predict = functools.cache(self._predict)
 
-    def _predict(self, savings: Savings, size: int, batch: int) -> Plan:
-        learner, tally = self._learner, self._tally
+    def _predict(self, settings: MemorySettings, size: int, batch: int) -> Plan:
+        task, tally = self._task, self._tally
         start = tally.peak = tally.live
-        learner.savings = savings
-        networks = list(learner.networks.values())
+        task.repeats = min(settings.splits, 2)
+        networks = list(task.networks.values())
         literal = self.config.backend == "reference"
         backend = (
             backends.use_backend("reference")
@@ -78,19 +92,19 @@ class Planner:
         )
         with self._mode, backend, tally:
             fake = Batch(torch.empty(batch, 3, size, size), torch.empty(batch, 1, size, size))
-            learner.gradients(fake, learner.heaviest_phase())
+            task.backward(fake, task.heaviest_phase(), memory=settings)
             for network in networks:
                 network.zero_grad()
         moving = {
             "activations and gradients": tally.peak - start,
             "workspaces": self._margin * (tally.peak - start),
         }
-        return Plan(savings, {**self._fixed, **moving, "runtime": RUNTIME})
+        return Plan(settings, {**self._fixed, **moving, "runtime": RUNTIME})
 
     def fit(self, budget: float) -> Plan:
-        """The first of `ladder` that fits, or an error that says what would."""
+        """The first of `fastest_to_leanest` that fits, or an error that says what would."""
         size, batch = self.config.size, self.config.batch
-        steps = ladder(self.config)
+        steps = fastest_to_leanest(self.config)
         if self.predict(steps[0], size, batch).total <= budget:
             return self.predict(steps[0], size, batch)
         first = bisect.bisect(
@@ -100,7 +114,7 @@ class Planner:
             return self.predict(steps[first], size, batch)
         raise InputError(self._refusal(steps[-1], budget))
 
-    def _refusal(self, leanest: Savings, budget: float) -> str:
+    def _refusal(self, leanest: MemorySettings, budget: float) -> str:
         size, batch = self.config.size, self.config.batch
         need = self.predict(leanest, size, batch).total
         message = f"{size} px x {batch} needs at least {need / GIB:.1f} GiB, not {budget / GIB:.1f}"
@@ -114,21 +128,21 @@ class Planner:
         return f"{message}; --size {sizes[fitting - 1]} --batch 1 would fit"
 
 
-def ladder(config: TrainConfig) -> list[Savings]:
+def fastest_to_leanest(config: TrainConfig) -> list[MemorySettings]:
     """From the fastest settings to the leanest."""
     batch, most = config.batch, config.model.blocks + 2
     chunks = sorted({batch, -(-batch // 2), -(-batch // 4)}, reverse=True)
     # A 512 px image keeps a card busy by itself; smaller ones go one at a time only at the end.
     busy = min(chunks[-1], max(1, (512 // config.size) ** 2))
-    steps = [Savings(0, chunk) for chunk in chunks]
-    steps += [Savings(recompute, busy) for recompute in range(most + 1)]
+    steps = [MemorySettings(0, chunk) for chunk in chunks]
+    steps += [MemorySettings(recompute, busy) for recompute in range(most + 1)]
     lengths = sorted({-(-batch // splits) for splits in range(1, batch + 1)}, reverse=True)
-    steps += [Savings(most, 1, -(-batch // length)) for length in lengths]
+    steps += [MemorySettings(most, 1, -(-batch // length)) for length in lengths]
     return list(dict.fromkeys(steps))
 
 
-def ceiling(config: TrainConfig) -> float:
-    """More than a step needs with no savings at all, to spare small runs the simulation."""
+def upper_bound(config: TrainConfig) -> float:
+    """More than a step needs with the fastest settings, to spare small runs the simulation."""
     model, loss = config.model, config.loss
     body = (model.width / 64) * (model.blocks + 6) / 15
     extras = bool(loss.resnet or loss.mae or model.has_priors)

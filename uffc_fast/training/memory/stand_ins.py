@@ -1,20 +1,13 @@
-"""The memory plan of a config, with stand-ins for the pretrained networks: nothing is fetched."""
+"""Random stand-ins for the pretrained networks, so that measuring a config fetches nothing."""
 
-import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import replace
-
-import torch
 
 from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.mae import Mae, MaeConfig
 from uffc_fast.models.resnet import FrozenResNet, resnet50_shapes
 from uffc_fast.training.config import TrainConfig
-from uffc_fast.training.inpainting import Inpainting, Networks
-from uffc_fast.training.memory.allocator import MARGIN
-from uffc_fast.training.memory.planner import Planner
+from uffc_fast.training.tasks.networks import Networks
 
 
 def stand_in_networks(config: TrainConfig) -> Networks:
@@ -34,21 +27,3 @@ def stand_in_networks(config: TrainConfig) -> Networks:
         FrozenResNet(resnet50_shapes()) if loss.resnet else None,
         mae,
     )
-
-
-class _Rehearsal(Inpainting):
-    def slices(self, count: int, length: int) -> Iterator[tuple[slice, float]]:
-        """Equal runs take equal memory, except that a second split finds gradients in place."""
-        return itertools.islice(super().slices(count, length), min(self.savings.splits, 2))
-
-
-def planner_for(config: TrainConfig, precision: str, margin: float = MARGIN) -> Planner:
-    settled = replace(config, precision=precision)  # type: ignore[arg-type]
-
-    def make() -> _Rehearsal:
-        networks = stand_in_networks(config)
-        if networks.mae is not None:
-            networks.mae.drops_hidden_tokens = False  # a fake mask has no patches to count
-        return _Rehearsal(settled, torch.device("meta"), networks)
-
-    return Planner(config, make, margin)

@@ -4,11 +4,10 @@ Only flags and keywords are held to this. A config file may hold anything, as a 
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from uffc_fast.errors import InputError
 from uffc_fast.settings import dotted
-from uffc_fast.training.config import TrainConfig
+from uffc_fast.training.config.schema import TrainConfig
 
 _OF_THE_UFFC_UNIT = (
     "model.range_kernel",
@@ -18,22 +17,29 @@ _OF_THE_UFFC_UNIT = (
     "model.adaclip",
 )
 _NOT_FOR_THE_MAE = (
-    *("preset", "model.", "loss.", "discriminator_"),
-    *("freeze_norm", "gentle_start", "outer_tap_rate", "backend", "cuda_graphs"),
+    "preset",
+    "model.",
+    "loss.",
+    "discriminator_",
+    "freeze_norm",
+    "gentle_start",
+    "outer_tap_rate",
+    "backend",
+    "cuda_graphs",
 )
 
 
-def _asked(overrides: Mapping[str, Any]) -> list[str]:
-    """The dotted keys that are given a value. Taking one away is never idle."""
+def _asked(overrides: Mapping[str, object]) -> list[str]:
+    """The dotted keys that are given a value. Taking one away is never refused."""
     return [key for key, item in dotted(TrainConfig, overrides).items() if item is not None]
 
 
 def _refuse(asked: Iterable[str], keys: Iterable[str], reason: str) -> None:
-    if idle := sorted(set(asked) & set(keys)):
-        raise InputError(f"{idle[0]} has no effect {reason}; leave it out")
+    if unused := sorted(set(asked) & set(keys)):
+        raise InputError(f"{unused[0]} has no effect {reason}; leave it out")
 
 
-def check(config: TrainConfig, overrides: Mapping[str, Any]) -> None:
+def check(config: TrainConfig, overrides: Mapping[str, object]) -> None:
     """Raise `InputError` if one of `overrides` cannot change the run that `config` describes."""
     asked = _asked(overrides)
     if config.mask_folder:
@@ -54,7 +60,7 @@ def check(config: TrainConfig, overrides: Mapping[str, Any]) -> None:
         _refuse(asked, ["model.mae"], "on a model without priors")
 
 
-def check_for_mae(config: TrainConfig, overrides: Mapping[str, Any]) -> None:
+def check_for_mae(config: TrainConfig, overrides: Mapping[str, object]) -> None:
     """Like `check`, for a run that trains the masked autoencoder."""
     asked = _asked(overrides)
     _refuse(asked, [key for key in asked if key.startswith(_NOT_FOR_THE_MAE)], "on train-mae")

@@ -1,26 +1,24 @@
-"""Every setting of a run, and the presets' recipes. docs/settings.md explains each key."""
+"""Every setting of a run. docs/settings.md explains each key."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields
+from typing import Literal
 
 from uffc_fast.data.crops import Augmentation
 from uffc_fast.data.masks import MaskKind
 from uffc_fast.errors import InputError
-from uffc_fast.models import config as models
+from uffc_fast.hardware import Precision
 from uffc_fast.models.config import MAE, MAX_SIDE, MIN_SIDE, STRIDE, ModelConfig
 from uffc_fast.settings import check_ranges
 from uffc_fast.weights.pretrained import RESNET
 
 _MANY = 1e9
-TERMS = (
-    *("adversarial", "feature_matching", "l1", "l1_known", "frequency", "wavelet", "grain"),
-    *("resnet", "mae", "self_perceptual"),
-)
+_AT_LEAST_0 = (0, _MANY)
+_AT_LEAST_1 = (1, _MANY)
 
 
 @dataclass(frozen=True)
-class LossConfig:
-    """The terms' weights and options. Raises `InputError` for one that is out of range."""
+class LossWeights:
+    """The terms of the generator's loss. One of weight 0 is not computed."""
 
     adversarial: float = 0.0
     feature_matching: float = 0.0
@@ -32,6 +30,15 @@ class LossConfig:
     resnet: float = 0.0
     mae: float = 0.0
     self_perceptual: float = 0.0
+
+
+TERMS = tuple(term.name for term in fields(LossWeights))
+
+
+@dataclass(frozen=True)
+class LossConfig(LossWeights):
+    """The terms' weights and options. Raises `InputError` for one that is out of range."""
+
     self_perceptual_start: int | None = None  # halfway
     feature_distance: Literal["squared", "l1"] = "squared"
     r1: float = 0.001
@@ -40,8 +47,8 @@ class LossConfig:
     mae_weights: str = MAE
 
     def __post_init__(self) -> None:
-        check_ranges(self, self_perceptual_start=(0, _MANY))
-        check_ranges(self, r1_every=(1, _MANY), **dict.fromkeys((*TERMS, "r1"), (0, _MANY)))
+        check_ranges(self, self_perceptual_start=_AT_LEAST_0, r1_every=_AT_LEAST_1)
+        check_ranges(self, **dict.fromkeys(TERMS, _AT_LEAST_0), r1=_AT_LEAST_0)
 
     @property
     def needs_discriminator(self) -> bool:
@@ -65,7 +72,7 @@ class TrainConfig:
     max_warmup: int = 0
     decay_steps: int | None = 0
     clip: float = 1.0
-    average: float = 0.998
+    average: float = 0.998  # the EMA's decay
     freeze_norm: bool = False
     gentle_start: bool = False
     outer_tap_rate: float = 1.0
@@ -88,7 +95,7 @@ class TrainConfig:
     checkpoint_every: int = 1000
 
     device: str = "auto"
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    precision: Literal["auto", Precision] = "auto"
     backend: Literal["auto", "reference", "torch", "triton", "cuda"] = "auto"
     memory: float | None = None  # GiB
     cuda_graphs: bool = True
@@ -98,55 +105,30 @@ class TrainConfig:
     augment: Augmentation = field(default_factory=Augmentation)
 
     def __post_init__(self) -> None:
-        counts = ("steps", "size_cycle", "log_every", "val_every", "checkpoint_every")
-        amounts = ("warmup", "max_warmup", "decay_steps", "discriminator_warmup")
         check_ranges(
-            self, **dict.fromkeys(counts, (1, _MANY)), **dict.fromkeys(amounts, (0, _MANY))
+            self,
+            steps=_AT_LEAST_1,
+            size_cycle=_AT_LEAST_1,
+            log_every=_AT_LEAST_1,
+            val_every=_AT_LEAST_1,
+            checkpoint_every=_AT_LEAST_1,
+            warmup=_AT_LEAST_0,
+            max_warmup=_AT_LEAST_0,
+            decay_steps=_AT_LEAST_0,
+            discriminator_warmup=_AT_LEAST_0,
+            size=(MIN_SIDE, MAX_SIDE),
+            min_size=(MIN_SIDE, self.size),
+            batch=(1, 4096),
+            seed=(0, 2**32),
+            val_images=(1, 4096),
+            workers=(0, 256),
+            lr=(0, 1),
+            discriminator_lr=(0, 1),
+            average=(0, 0.999999),
+            outer_tap_rate=(0, 1),
+            clip=(1e-9, _MANY),
+            discriminator_width=(1, 512),
+            memory=(1e-3, 1e6),
         )
-        check_ranges(self, size=(MIN_SIDE, MAX_SIDE), min_size=(MIN_SIDE, self.size))
-        check_ranges(self, batch=(1, 4096), seed=(0, 2**32), val_images=(1, 4096), workers=(0, 256))
-        check_ranges(
-            self, lr=(0, 1), discriminator_lr=(0, 1), average=(0, 0.999999), outer_tap_rate=(0, 1)
-        )
-        check_ranges(self, clip=(1e-9, _MANY), discriminator_width=(1, 512), memory=(1e-3, 1e6))
         if self.size % STRIDE:
             raise InputError(f"size must be a multiple of {STRIDE}, not {self.size}")
-
-
-_LAMA_LOSS = LossConfig(adversarial=10, feature_matching=100, l1_known=10, resnet=30)
-_UFFC_LOSS = replace(
-    _LAMA_LOSS, l1_known=0, l1=10, frequency=10, wavelet=10, mae=1, self_perceptual=1
-)
-_UFFC: dict[str, Any] = {"loss": _UFFC_LOSS}
-_LAMA: dict[str, Any] = {"loss": _LAMA_LOSS, "masks": "lama"}
-_TINY: dict[str, Any] = {
-    "loss": LossConfig(l1=10),
-    "masks": "mixed",
-    "batch": 8,
-    "steps": 1200,
-    "lr": 7e-3,
-    "gentle_start": True,
-    "outer_tap_rate": 0.1,
-    "max_warmup": 50,
-    "decay_steps": None,
-    "average": 0.99,
-    "val_every": 200,
-    "checkpoint_every": 200,
-    "discriminator_width": 16,
-}
-_RECIPES = {
-    "uffc": _UFFC,
-    "big-uffc": _UFFC,
-    "lama": _LAMA,
-    "big-lama": _LAMA,
-    "tiny": _TINY,
-    "tiny-lama": _TINY,
-    "far": {"loss": replace(_LAMA_LOSS, feature_distance="l1"), "masks": "mixed"},
-    "uffc-far": _UFFC,
-}
-
-
-def preset(name: str) -> TrainConfig:
-    """The architecture and recipe called `name`. Raises `InputError` if there is none."""
-    model = models.preset(name)
-    return TrainConfig(preset=name, model=model, size=model.size, **_RECIPES[name])

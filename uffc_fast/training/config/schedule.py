@@ -6,9 +6,8 @@ it still follows when the run is resumed to another length.
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
-from uffc_fast.training.config import TrainConfig
+from uffc_fast.training.config.schema import TrainConfig
 
 FINAL_RATE = 0.02  # of the peak, once the decay is over
 _MAX_DISCRIMINATOR_WARMUP = 500
@@ -23,22 +22,22 @@ class Scheduled(TrainConfig):
     discriminator_warmup: int = 0
 
 
-def _set_or(setting: int | None, following: int) -> int:
-    return following if setting is None else setting
+def _set_or(setting: int | None, default: int) -> int:
+    return default if setting is None else setting
 
 
 def scheduled(config: TrainConfig) -> Scheduled:
     """`config`, with the schedules that follow its length worked out."""
     tenth = config.steps // 10
-    alone = min(max(1, tenth), _MAX_DISCRIMINATOR_WARMUP, config.steps - 1)
+    discriminator_warmup = min(max(1, tenth), _MAX_DISCRIMINATOR_WARMUP, config.steps - 1)
     late_start = _set_or(config.loss.self_perceptual_start, config.steps // 2)
-    numbers: dict[str, Any] = {
-        "warmup": _set_or(config.warmup, min(tenth, config.max_warmup)),
-        "decay_steps": _set_or(config.decay_steps, config.steps),
-        "discriminator_warmup": _set_or(config.discriminator_warmup, alone),
-        "loss": replace(config.loss, self_perceptual_start=late_start),
-    }
-    return Scheduled(**vars(config) | numbers)
+    return replace(
+        Scheduled(**vars(config)),
+        warmup=_set_or(config.warmup, min(tenth, config.max_warmup)),
+        decay_steps=_set_or(config.decay_steps, config.steps),
+        discriminator_warmup=_set_or(config.discriminator_warmup, discriminator_warmup),
+        loss=replace(config.loss, self_perceptual_start=late_start),
+    )
 
 
 def rate_factor(config: TrainConfig, step: int) -> float:
@@ -46,10 +45,11 @@ def rate_factor(config: TrainConfig, step: int) -> float:
     known = config if isinstance(config, Scheduled) else scheduled(config)
     warm = min(1.0, (step + 1) / (known.warmup + 1))
     done = min(1.0, step / known.decay_steps) if known.decay_steps else 0.0
-    return warm * (FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * done)) / 2)
+    cosine = (1 + math.cos(math.pi * done)) / 2
+    return warm * (FINAL_RATE + (1 - FINAL_RATE) * cosine)
 
 
-def surprises(config: TrainConfig) -> list[str]:
+def length_warnings(config: TrainConfig) -> list[str]:
     """A sentence for each schedule that was set, and that does not suit the run's length."""
     found = []
     if config.decay_steps and config.decay_steps < config.steps:

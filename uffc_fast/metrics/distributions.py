@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uffc_fast.evaluation.networks import extra
+from uffc_fast.metrics.networks import extra
 
 ENOUGH_PAIRS = 2048  # the features' dimension
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uffc_fast.errors import InputError
-from uffc_fast.evaluation.tiles import as_floats, tiles
 from uffc_fast.files import atomic_write
+from uffc_fast.metrics.tiles import as_floats, tiles
 from uffc_fast.weights import tensors
 from uffc_fast.weights.sources import locate
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from uffc_fast.evaluation.tiles import tiles
+from uffc_fast.metrics.tiles import tiles
 
 _MAX_PSNR = 100.0  # for identical pictures, so that a mean stays finite
 _WINDOW = 11

@@ -5,17 +5,16 @@ trainer of that format would have chosen is taken not to be the user's.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 from uffc_fast.settings import dotted, updated
-from uffc_fast.training.config import TrainConfig
-from uffc_fast.training.schedule import scheduled
+from uffc_fast.training.config.schedule import scheduled
+from uffc_fast.training.config.schema import TrainConfig
 
 
-def _defaults(config: TrainConfig) -> list[dict[str, Any]]:
+def _defaults(config: TrainConfig) -> list[dict[str, object]]:
     """For each schedule that is at such a value, the changes that make it follow the length."""
     tiny = config.preset in ("tiny", "tiny-lama")
-    found: list[dict[str, Any]] = []
+    found: list[dict[str, object]] = []
     if config.warmup in ((50, 100) if tiny else (0, 100)):
         found.append({"warmup": None, "max_warmup": config.warmup})
     if tiny and config.decay_steps in (1200, max(1200, config.steps)):
@@ -27,7 +26,7 @@ def _defaults(config: TrainConfig) -> list[dict[str, Any]]:
     return found
 
 
-def from_version_1(stored: Mapping[str, Any], steps: int | None) -> dict[str, Any]:
+def from_version_1(stored: Mapping[str, object], steps: int | None) -> dict[str, object]:
     """`stored` as dotted keys, for a run that is resumed to `steps`, or with None to its own end.
 
     At the same length every schedule keeps its number, so that the run stays exact.
@@ -37,7 +36,7 @@ def from_version_1(stored: Mapping[str, Any], steps: int | None) -> dict[str, An
     same_length = steps in (None, config.steps)
     for changes in _defaults(config):
         now = scheduled(updated(config, changes))
-        before = scheduled(updated(config, {"max_warmup": now.max_warmup}))
-        if now == before or not same_length:
+        written = scheduled(updated(config, {"max_warmup": now.max_warmup}))
+        if now == written or not same_length:
             settings |= changes
     return settings

@@ -12,11 +12,14 @@ from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
 from uffc_fast.models.config import PRESETS, ModelConfig
 from uffc_fast.settings import dotted, read_yaml, updated
-from uffc_fast.training import config as configs
-from uffc_fast.training.config import TrainConfig
-from uffc_fast.training.schedule import scheduled
+from uffc_fast.training.config import presets
+from uffc_fast.training.config.schedule import scheduled
+from uffc_fast.training.config.schema import TrainConfig
 
 _log = logging.getLogger("uffc_fast")
+
+# What the user set, as dotted keys. Each value has the type of its setting.
+Given = Mapping[str, Any]
 
 CONFIG_VERSION = 2  # in version 1, which is read as it stands, no schedule is null
 _DERIVED = ("size", "precision")  # of the model, from the run's own
@@ -28,9 +31,18 @@ _SMALLEST_NORM_BATCH = 4
 
 
 def requested(
-    preset: str | None, file: str | Path | None, overrides: Mapping[str, Any]
+    preset: str | None, file: str | Path | None, overrides: Mapping[str, object]
 ) -> dict[str, Any]:
-    """What the user set, as dotted keys with typed values."""
+    """What the user set, as dotted keys with typed values.
+
+    Args:
+        preset: its name takes precedence over one in `file`.
+        file: a YAML file of settings.
+        overrides: nested or dotted. They take precedence over both.
+
+    Raises:
+        InputError: `file` cannot be read, a key is unknown, or a value has the wrong type.
+    """
     content = read_yaml(Path(file)) if file else {}
     version = content.pop("format_version", "1")
     if version not in [str(known) for known in range(1, CONFIG_VERSION + 1)]:
@@ -49,14 +61,14 @@ def requested(
     return given
 
 
-def _settled(base: TrainConfig, given: Mapping[str, Any]) -> TrainConfig:
+def _settled(base: TrainConfig, given: Given) -> TrainConfig:
     config = updated(base, given)
     return updated(config, {"model.size": config.size})
 
 
-def from_scratch(given: Mapping[str, Any]) -> TrainConfig:
+def from_scratch(given: Given) -> TrainConfig:
     """The preset in `given`, with the rest of `given`. Raises `InputError` for a bad value."""
-    return _settled(configs.preset(given.get("preset", "uffc")), given)
+    return _settled(presets.preset(given.get("preset", "uffc")), given)
 
 
 def _nearest_preset(model: ModelConfig) -> str:
@@ -72,12 +84,21 @@ def _nearest_preset(model: ModelConfig) -> str:
     return max(PRESETS, key=likeness)
 
 
-def fine_tuning(given: Mapping[str, Any], model: ModelConfig, has_critic: bool) -> TrainConfig:
-    """The file's architecture, plus what a named preset adds to it, with a gentle recipe."""
-    base = configs.preset(given.get("preset") or _nearest_preset(model))
+def fine_tuning(given: Given, model: ModelConfig, has_discriminator: bool) -> TrainConfig:
+    """A model file's architecture, plus what a named preset adds to it, at a lower rate.
+
+    Args:
+        given: what the user set.
+        model: the file's architecture.
+        has_discriminator: whether the file holds one. A new one is warmed up first.
+
+    Raises:
+        InputError: a value is out of range.
+    """
+    base = presets.preset(given.get("preset") or _nearest_preset(model))
     if "preset" in given:
         wanted = base.model
-        if wanted.unit == "uffc" != model.unit:
+        if wanted.unit == "uffc" and model.unit != "uffc":
             model = replace(model, unit="uffc", equalize=wanted.equalize, position_size=None)
         if wanted.has_priors and not model.has_priors:
             model = replace(model, **{name: getattr(wanted, name) for name in _PRIORS})
@@ -89,47 +110,46 @@ def fine_tuning(given: Mapping[str, Any], model: ModelConfig, has_critic: bool) 
         lr=base.lr * _FINE_TUNING_RATE,
         max_warmup=100,  # Adam's first steps move every weight by the full rate
         freeze_norm=given.get("batch", base.batch) < _SMALLEST_NORM_BATCH,
-        discriminator_warmup=0 if has_critic else None,
+        discriminator_warmup=0 if has_discriminator else None,
     )
     return _settled(base, given)
 
 
-def resumed(stored: Mapping[str, Any], given: Mapping[str, Any], step: int = 0) -> TrainConfig:
+def resumed(stored: Mapping[str, object], given: Given, step: int = 0) -> TrainConfig:
     """The `stored` settings of a run that stands at `step`, with the changes in `given`.
 
     Raises `InputError` for a change that resuming cannot make.
     """
     earlier = updated(TrainConfig(), stored)
-    before = dotted(TrainConfig, asdict(earlier))
-    changes = {key: item for key, item in given.items() if before[key] != item}
+    old = dotted(TrainConfig, asdict(earlier))
+    changes = {key: item for key, item in given.items() if old[key] != item}
     if changes.get("model.position_size") is None:  # null asks for the size that it was given
         changes.pop("model.position_size", None)
     for key, item in changes.items():
         # An MAE may move: its digest says whether it is the same one.
         if key.startswith(_FIXED) and key != "model.mae":
             raise InputError(
-                f"this run has {key} = {before[key]}, and resuming cannot make it {item}; "
+                f"this run has {key} = {old[key]}, and resuming cannot make it {item}; "
                 "start a new run from its checkpoint with --init"
             )
     config = updated(earlier, changes)
     if config.steps < step:
         raise InputError(f"the run is at step {step} already, so it cannot stop at {config.steps}")
     for key, item in changes.items():
-        _log.warning("%s changes from %s to %s", key, before[key], item)
+        _log.warning("%s changes from %s to %s", key, old[key], item)
 
     # A generator that has begun to train is not stopped again for a longer warm-up.
-    alone = scheduled(earlier).discriminator_warmup
-    began = step > alone and "discriminator_warmup" not in changes
+    warmup = scheduled(earlier).discriminator_warmup
+    began = step > warmup and "discriminator_warmup" not in changes
     if began and scheduled(config).discriminator_warmup > step:
-        return replace(config, discriminator_warmup=alone)
+        return replace(config, discriminator_warmup=warmup)
     return config
 
 
 def write_config(config: TrainConfig, path: Path) -> None:
-    """In the form that `--config` reads."""
-    content: dict[str, Any] = {"format_version": CONFIG_VERSION} | asdict(config)
+    """Write `config` to `path`, in the form that `--config` reads."""
+    content = {"format_version": CONFIG_VERSION, **asdict(config)}
     content["model"] = {k: v for k, v in content["model"].items() if k not in _DERIVED}
+    text = yaml.safe_dump(content, sort_keys=False, encoding="utf-8", allow_unicode=True)
     with atomic_write(path) as temporary:
-        temporary.write_bytes(
-            yaml.safe_dump(content, sort_keys=False, encoding="utf-8", allow_unicode=True)
-        )
+        temporary.write_bytes(text)

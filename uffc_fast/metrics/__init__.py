@@ -1,0 +1,1 @@
+"""Scores of a result against its photo: PSNR and SSIM, LPIPS, FID and U-IDS."""
