@@ -48,6 +48,8 @@ def check_writable(path: Path) -> None:
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"cannot write {path}: {folder} is not a writable folder")
+    if ".." in path.absolute().relative_to(folder).parts:  # it could lead back to any file, unseen
+        raise InputError(f"cannot write {path}: '..' follows a folder that does not exist")
     try:
         (folder / path.name).lstat()
     except FileNotFoundError:

@@ -35,6 +35,16 @@ def test_a_derived_name_is_replaced_only_with_overwrite(inpaint):
     assert Path("a_inpainted.png").read_bytes() == first
 
 
+def test_no_input_is_reached_through_a_folder_that_is_not_there_yet(inpaint, tmp_path):
+    IMAGE.save("a.png")
+    photo_folder(tmp_path / "in", 2)
+    before = contents(tmp_path)
+    assert "does not exist" in inpaint("a.png", "--out", "new/../a.png")
+    assert "does not exist" in inpaint("in", "--out", "new/../in")
+    assert contents(tmp_path) == before
+    assert inpaint("a.png", "--out", "in/../b.png") == 0
+
+
 def test_a_folder_is_checked_whole_before_any_result(inpaint, tmp_path):
     photo_folder(tmp_path / "in", 2)
     for folder in ("in/2024", "out", "elsewhere"):
