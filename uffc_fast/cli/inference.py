@@ -63,14 +63,14 @@ def inpaint(
 ) -> None:
     """Fill the masked part of a photo, or of each photo in a folder."""
     from uffc_fast import use_backend
-    from uffc_fast.hardware import announce
+    from uffc_fast.hardware import announce, pick_device
     from uffc_fast.inference import files
-    from uffc_fast.inference.inpainter import Inpainter, usable_device
+    from uffc_fast.inference.inpainter import Inpainter
     from uffc_fast.weights.sources import locate
 
     if mae is not None and model is None:
         raise InputError("--mae has no effect without --model")
-    chosen = usable_device(device)
+    chosen = pick_device(device)
     jobs = files.plan(photo, mask, out, kind, overwrite)
     announce(chosen)
     with use_backend(backend or "auto"):

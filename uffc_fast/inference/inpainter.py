@@ -4,7 +4,6 @@ import logging
 from typing import get_args
 
 import numpy as np
-import torch
 
 from uffc_fast.data.masks import LARGE_HOLE
 from uffc_fast.data.pictures.photo import Photo
@@ -22,14 +21,6 @@ _log = logging.getLogger("uffc_fast")
 MAX_FULL_PIXELS = 4096 * 4096
 
 
-def usable_device(name: str | None) -> torch.device:
-    """As `pick_device`, but raises `InputError` for one that holds no values."""
-    device = pick_device(name)
-    if device.type == "meta":
-        raise InputError(f"cannot use device {name!r}: it computes nothing")
-    return device
-
-
 def _check_learning(has_model: bool, fit: bool, steps: int | None, device: str | None) -> None:
     learns = fit or not has_model
     if fit and not has_model:
@@ -43,7 +34,7 @@ def _check_learning(has_model: bool, fit: bool, steps: int | None, device: str |
             f"device has no effect on a model, which runs where it is: give model.to({device!r})"
         )
     if device is not None:
-        usable_device(device)
+        pick_device(device)
 
 
 class Inpainter:
