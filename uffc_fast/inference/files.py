@@ -110,7 +110,7 @@ def _read(inpainter: Inpainter, job: Job) -> tuple[Photo, np.ndarray]:
         )
     photo = read_photo(job.photo)
     hole = inpainter.settle(photo, read_hole(job.mask, photo, invert=inpainter.invert))
-    writing.check_holds(job.out, photo, hole)
+    writing.check_before_filling(job.out, photo, hole)
     return photo, hole
 
 

@@ -20,7 +20,7 @@ _JFIF = b"JFIF\0"
 _ICC = b"ICC_PROFILE\0"
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
 _EXTENDED_XMP = b"http://ns.adobe.com/xmp/extension/\0"
-_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # not restarts, which belong to a scan
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # not restarts, which belong to a scan
 _LONGEST = 65533  # bytes in a segment
 
 
@@ -54,15 +54,23 @@ class Segment(NamedTuple):
 
 def split(content: bytes) -> tuple[list[Segment], bytes | None]:
     """The segments of the first picture, and what follows its end marker; None if it has none."""
-    segments = []
+    segments: list[Segment] = []
+    is_complete = False
     marker = _MARKER.search(content, len(START))
     while marker and marker[0] != END:
+        if is_complete and marker[0][1:] < _APP0:  # it belongs to whatever was appended
+            return segments, None
+        if marker[0] == START:
+            marker = _MARKER.search(content, marker.end())
+            continue
         start = marker.end() + 2
         stop = marker.end() + max(int.from_bytes(content[marker.end() : start]), 2)
         name = marker[0][1:]
         marker = _MARKER.search(content, stop)
         coded = content[stop : marker.start() if marker else None] if name == SCAN else b""
-        segments.append(Segment(name, content[start:stop], coded))
+        segments.append(Segment(name, content[start:stop], coded.rstrip(b"\xff")))  # padding
+        if name == SCAN and any(segment.is_frame for segment in segments):
+            is_complete = has_every_scan(segments)
     return segments, content[marker.end() :] if marker else None
 
 
@@ -74,13 +82,13 @@ def join(segments: list[Segment]) -> bytes:
     return b"".join([*parts, END])
 
 
-def _has_every_scan(segments: list[Segment]) -> bool:
+def has_every_scan(segments: list[Segment]) -> bool:
     """Whether each coefficient of each component is sent down to its last bit."""
     missing = set()
     for segment in segments:
         if segment.is_frame:
             missing = {(component, k) for component in segment.content[6::3] for k in range(64)}
-        elif segment.name == SCAN and segment.coded:
+        elif segment.name == SCAN and segment.coded and len(segment.content) > 3:
             first, last, bits = segment.content[-3:]
             if bits & 0xF == 0:
                 components = segment.content[1:-3:2]
@@ -105,7 +113,7 @@ def pixels_only(segments: list[Segment], has_end: bool) -> bytes:
     A missing end marker is supplied. Raises `ValueError` if pixels are missing as well.
     """
     whole = join([segment for segment in segments if segment.is_for_decoding])
-    if not has_end and not (_has_every_scan(segments) and _last_scan_is_whole(whole)):
+    if not has_end and not (has_every_scan(segments) and _last_scan_is_whole(whole)):
         raise ValueError("the file is truncated")
     return whole
 

@@ -76,6 +76,19 @@ def check_holds(path: Path, photo: Photo, hole: np.ndarray) -> None:
         raise InputError(f"{path} would lose the photo's {' and '.join(lost)}; write a {suffix}")
 
 
+def check_before_filling(path: Path, photo: Photo, hole: np.ndarray) -> None:
+    """As `check_holds`; it also refuses a JPEG from a JPEG that is too damaged to patch."""
+    check_holds(path, photo, hole)
+    if format_for(path) == "JPEG" and photo.jpeg:
+        from uffc_fast.data.pictures.coefficients import can_be_patched
+
+        if not can_be_patched(photo.jpeg, photo.pixels, pillow.as_stored(hole, photo.turn)):
+            raise InputError(
+                f"the photo is a damaged JPEG, so {path} would change outside the hole; "
+                f"write a {lossless_suffix(photo.colour == 'cmyk')}"
+            )
+
+
 def _without_palette(photo: Photo) -> np.ndarray:
     """The colours and any alpha, the right way up."""
     if photo.palette is None:
