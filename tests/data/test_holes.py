@@ -174,8 +174,36 @@ def test_noise_all_over_a_copy_is_not_paint():
 
 def test_a_large_coloured_hole_on_black():
     mask = np.zeros((70, 90, 3), np.uint8)
-    mask[18:, :, 0] = 255
+    mask[8:, 8:-8, 0] = 255
     assert np.array_equal(hole_of_array(mask), mask[:, :, 0] > 0)
+
+
+@pytest.mark.parametrize("colour", [(0, 160, 0), (128, 128, 128), (255, 0, 0)])
+@pytest.mark.parametrize("rows", [12, 30])
+def test_black_and_a_colour_that_could_each_be_the_ground_are_refused(colour, rows):
+    mask = np.full((70, 90, 3), colour, np.uint8)
+    mask[:rows] = 0
+    with pytest.raises(uf.InputError, match="unclear"):
+        hole_of_array(mask)
+    assert np.array_equal(hole_of_array(mask, invert=True), ~mask.any(2))
+
+
+def test_a_sheet_with_much_erased_could_be_paint_on_a_layer():
+    alpha = np.full_like(M, 255)
+    alpha[45:] = 0
+    with pytest.raises(uf.InputError, match="unclear"):
+        hole_of_image(_stack(255, alpha))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP"])
+@pytest.mark.parametrize(
+    ("ground", "paint"), [("grey", "green"), ("green", "red"), ("black", "blue"), ("blue", "black")]
+)
+def test_a_thin_coloured_line_in_a_lossy_format_has_no_gaps(kind, ground, paint):
+    canvas = Image.new("RGB", (160, 120), ground)
+    ImageDraw.Draw(canvas).line([(10, 110), (100, 8), (150, 70), (30, 64)], paint)
+    line = (np.array(canvas) != canvas.getpixel((0, 0))).any(2)
+    _assert_is_the_stroke(hole_of_image(_saved(canvas, kind, quality=90)), line * 255)
 
 
 @pytest.mark.parametrize("level", [1, 255, 65535])
@@ -213,6 +241,51 @@ def test_the_erased_part_of_a_copy(pixels):
     erased = np.dstack([_painted(pixels, 0), 255 - M])
     assert np.array_equal(hole_of_array(erased, Photo.of(pixels)), M > 0)
     assert np.array_equal(hole_of_array(erased, Photo.of(erased)), M > 0)
+
+
+@pytest.mark.parametrize("colour", [(255, 255, 255), (128, 128, 128), (255, 0, 0)])
+def test_the_erased_part_of_a_plain_sheet(colour):
+    erased = ndimage.binary_erosion(M, iterations=5)
+    sheet = _stack(*colour, 255 * ~erased)
+    assert np.array_equal(hole_of_image(sheet, Photo.of(PHOTO)), erased)
+
+
+def _page():
+    """Black strokes on white paper, clear of the shape."""
+    page = np.full_like(PHOTO, 255)
+    page[56:68, 5:85:4] = 0
+    return page
+
+
+def test_a_page_painted_in_the_colour_of_its_ink():
+    assert np.array_equal(hole_of_array(_painted(_page(), 0), Photo.of(_page())), M > 0)
+    with pytest.raises(uf.InputError, match="unclear"):
+        hole_of_array(_painted(255 - _page(), 255), Photo.of(255 - _page()))
+
+
+def test_a_mask_may_pick_out_the_writing_on_a_page():
+    ink = _page()[:, :, 0] == 0
+    assert np.array_equal(hole_of_array(_page(), Photo.of(_page()), invert=True), ink)
+    assert np.array_equal(hole_of_array(ink, Photo.of(255 - _page())), ink)
+    ink[:, 30:] = False
+    assert np.array_equal(hole_of_array(ink, Photo.of(255 - _page())), ink)
+
+
+def test_paint_that_runs_into_its_own_colour_in_a_lossy_copy_is_refused():
+    snowy = PHOTO // 2
+    snowy[:, 55:] = 248
+    with pytest.raises(uf.InputError, match="unclear"):
+        hole_of_image(_saved(Image.fromarray(_painted(snowy, 255)), "WEBP"), Photo.of(snowy))
+
+
+def test_colours_that_a_palette_lost_are_not_paint():
+    pixels = PHOTO[:, :, :1].repeat(3, 2) // 2
+    copy = _painted(pixels, (255, 0, 0))
+    gif = _saved(Image.fromarray(copy), "GIF")
+    assert np.array_equal(hole_of_image(gif, Photo.of(pixels)), M > 0)
+    pixels[58:68, 5:15, 1] += 120  # a leaf, for which the palette had no green
+    with pytest.raises(uf.InputError, match="unclear"):
+        hole_of_image(gif, Photo.of(pixels))
 
 
 def test_what_the_photo_never_had_was_not_erased():

@@ -72,6 +72,21 @@ def shows_the_photo(ground: np.ndarray, mask: np.ndarray, photo: np.ndarray) -> 
     return False
 
 
+def _share_of_edges(pixels: np.ndarray, other: np.ndarray) -> float:
+    """The share of the sharp edges in `pixels` that `other` has too, in the same colours.
+
+    Both are uint8 [H, W, 3]. A copy shares most with its photo, and a drawing hardly any.
+    """
+    edges = shared = 0
+    for ours, theirs in ((pixels, other), (pixels.swapaxes(0, 1), other.swapaxes(0, 1))):
+        rows = slice(None, None, -(-len(ours) // _SAMPLES))
+        is_edge = distance(ours[rows, 1:], ours[rows, :-1]) > 2 * _PAINT
+        is_same = distance(ours[rows], theirs[rows]) <= _PAINT
+        edges += int(is_edge.sum())
+        shared += int((is_edge & is_same[:, 1:] & is_same[:, :-1]).sum())
+    return shared / max(edges, 1)
+
+
 def _beyond_noise(mask: np.ndarray, photo: np.ndarray) -> np.ndarray:
     """How far a copy that was saved again or resized is from all that the photo has nearby."""
     excess = np.zeros(mask.shape[:2], np.uint8)
@@ -83,6 +98,21 @@ def _beyond_noise(mask: np.ndarray, photo: np.ndarray) -> np.ndarray:
     return excess
 
 
+def is_painted_page(drawn: np.ndarray, mask: np.ndarray, photo: np.ndarray) -> bool:
+    """Whether `mask` is a photo of few colours, such as a page of text, with paint in one of them.
+
+    `drawn` is its hole as a drawing. Raises `Unclear` if it could be either.
+    """
+    if _share_of_edges(mask, photo) <= 1 / 2:
+        return False
+    changed = np.count_nonzero(_beyond_noise(mask, photo) > _PAINT)
+    if drawn.mean() > 1 / 2:  # nobody means the paper
+        return bool(changed)
+    if changed > np.count_nonzero(drawn) / 20 and _share_of_edges(photo, mask) > 2 / 3:
+        raise Unclear  # it picks out most of the writing, or paints over the rest
+    return False
+
+
 def _paint_colours(painted: np.ndarray) -> list[np.ndarray]:
     """The flat colours among pixels [N, 3], each of which covers a good share of them."""
     painted = painted[:: -(-len(painted) // _SAMPLES**2)]
@@ -91,13 +121,34 @@ def _paint_colours(painted: np.ndarray) -> list[np.ndarray]:
     return [np.median(painted[keys == key], axis=0).astype(np.uint8) for key in common]
 
 
+def _from_paint(hole: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """How far each pixel is from the nearest of the flat colours in `hole`."""
+    nearest = np.full(hole.shape, 255, np.uint8)
+    for colour in _paint_colours(mask[hole]):
+        np.minimum(nearest, distance(mask, colour), out=nearest)
+    return nearest
+
+
+def check_flat_paint(hole: np.ndarray, mask: np.ndarray) -> None:
+    """Raise `Unclear` if `hole` has stray colours in `mask`, which is uint8 [H, W, 3].
+
+    A palette changes the photo's rare colours as much as paint would, but not to one colour.
+    """
+    if hole.any():
+        box = bounds(hole)
+        is_stray = _from_paint(hole[box], mask[box])[hole[box]] > _PAINT
+        if is_stray.mean() > 0.03:
+            raise Unclear
+
+
 def _add_hidden_paint(hole: np.ndarray, mask: np.ndarray, is_exact: bool) -> None:
-    """Close the gaps in a stroke where the photo happens to have the paint's own colour."""
+    """Close the gaps in a stroke where the photo happens to have the paint's own colour.
+
+    Raises `Unclear` if a stroke in a noisy copy runs on into that colour.
+    """
     box = bounds(hole, 8)
-    found, colours = hole[box], mask[box]
-    from_paint = np.full(found.shape, 255, np.uint8)
-    for colour in _paint_colours(colours[found]):
-        np.minimum(from_paint, distance(colours, colour), out=from_paint)
+    found = hole[box]
+    from_paint = _from_paint(found, mask[box])
     closed = ~grown(~grown(found, 3), 3)
     gaps, count = ndimage.label(~closed)
     is_open = np.zeros(count + 1, bool)
@@ -105,6 +156,9 @@ def _add_hidden_paint(hole: np.ndarray, mask: np.ndarray, is_exact: bool) -> Non
     found |= (closed | ~is_open[gaps]) & (from_paint <= (1 if is_exact else SAME))
     if not is_exact:  # noise also hides where a stroke ends
         found |= grown(closed, 2) & (from_paint <= 2 * SAME)
+        outline = grown(found, 1) & ~found
+        if np.count_nonzero(from_paint[outline] <= SAME) > np.count_nonzero(outline) / 20:
+            raise Unclear
 
 
 def _shift(mask: np.ndarray, photo: np.ndarray) -> np.ndarray:

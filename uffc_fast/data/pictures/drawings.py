@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uffc_fast.data.pictures.strokes import LOSSY_NOISE, Unclear, strokes
+from uffc_fast.data.pictures.strokes import LOSSY_NOISE, Unclear, strokes, with_thin_strokes_whole
 
 _SAMPLES = 256  # a side, when counting colours
 _DARK, _LIGHT = 1 / 8, 7 / 8  # of white: what passes for black, and for white
@@ -79,12 +79,15 @@ def _ground(colours: np.ndarray, white: float, invert: bool) -> tuple[np.ndarray
         if is_grey and colours.min() <= _DARK * white:  # black and white
             return _darkest(colours, samples, white), False
 
-    # Black is the ground under a large hole too, if it reaches the border.
-    black_share = np.mean(samples.max(1) <= _DARK * white)
-    if black_share >= 0.15 and np.mean(border.max(1) <= _DARK * white) >= 0.1:
-        return _darkest(colours, samples, white), invert
     share = _close(samples, commonest, white).mean()
     share_of_border = _close(border, commonest, white).mean()
+    # Black is the ground under a large hole too, if it reaches the border.
+    black_share = np.mean(samples.max(1) <= _DARK * white)
+    black_of_border = np.mean(border.max(1) <= _DARK * white)
+    if black_share >= 0.15 and black_of_border >= 0.1:
+        if share > black_share and share_of_border > black_of_border and not invert:
+            raise Unclear  # much paint on black, or black paint on a colour
+        return _darkest(colours, samples, white), invert
     light = samples[samples.min(1) >= _LIGHT * white]
     is_much_white = len(light) >= 0.2 * len(samples)
     if share >= 2 / 3 and share_of_border >= 0.5:
@@ -121,4 +124,7 @@ def read_drawing(colours: np.ndarray, is_lossy: bool = False, invert: bool = Fal
     least = LOSSY_NOISE * white if is_lossy and strength.max() > _DARK * white else 0
     if colours.dtype.kind == "f":  # rounding errors, and the tails of a soft edge
         least = float(strength.max()) / 512
-    return Drawing(strokes(strength, least) ^ flipped, ground / white)
+    paint = strokes(strength, least)
+    if is_lossy:
+        paint = with_thin_strokes_whole(paint, strength)
+    return Drawing(paint ^ flipped, ground / white)

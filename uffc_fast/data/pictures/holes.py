@@ -7,13 +7,15 @@ import numpy as np
 from PIL import Image
 
 from uffc_fast.data.pictures import copies, pillow
-from uffc_fast.data.pictures.drawings import border_of, distance, read_drawing, white_of
+from uffc_fast.data.pictures.drawings import Drawing, border_of, distance, read_drawing, white_of
 from uffc_fast.data.pictures.photo import Photo, from_image, full_scale
 from uffc_fast.data.pictures.reading import read_pixels
 from uffc_fast.data.pictures.strokes import Unclear, strokes
 from uffc_fast.errors import InputError
 
 _log = logging.getLogger("uffc_fast")
+
+_SHEET = 0.8  # of a layer: one colour over more than this is a sheet to erase from, not paint
 
 
 def _check_shape(mask: tuple[int, ...], photo: Photo, what: object) -> None:
@@ -46,10 +48,24 @@ def _has_two_colours(colours: np.ndarray) -> bool:
     return not distance(colours, second)[others].any()
 
 
-def _is_noisy(mask: Photo, photo: Photo) -> bool:
-    """Whether a copy of the photo is sure to differ from it even where nothing was painted."""
+def _paint_on_copy(mask: Photo, photo: Photo, copy: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """Where `copy`, which holds the colours of `mask`, was painted on the `original` of `photo`."""
     lost_colours = mask.palette is not None and photo.palette is None
-    return mask.is_lossy or lost_colours or mask.seen.shape[:2] != photo.seen.shape[:2]
+    is_noisy = mask.is_lossy or lost_colours or mask.seen.shape[:2] != photo.seen.shape[:2]
+    hole = copies.painted(copy, original, is_noisy)
+    if lost_colours:
+        copies.check_flat_paint(hole, copy)
+    return hole
+
+
+def _is_copy(drawing: Drawing, copy: np.ndarray, original: np.ndarray, invert: bool) -> bool:
+    """Whether a mask that reads as a `drawing` is the photo itself, painted on.
+
+    Raises `Unclear` if it could be either.
+    """
+    if not _has_two_colours(copy) and copies.shows_the_photo(drawing.ground, copy, original):
+        return True
+    return not invert and copies.is_painted_page(drawing.hole, copy, original)
 
 
 def _painted(mask: Photo, colours: np.ndarray, photo: Photo | None, invert: bool) -> np.ndarray:
@@ -60,23 +76,21 @@ def _painted(mask: Photo, colours: np.ndarray, photo: Photo | None, invert: bool
         if photo is None:
             raise
         drawing = None
-    if drawing and (photo is None or colours.dtype == bool or _has_two_colours(colours)):
+    if drawing and photo is None:
         return drawing.hole
 
     assert photo is not None
     copy = copies.as_rgb(colours, white_of(colours))
     original = copies.original(photo, copy.shape)
-    if drawing and not copies.shows_the_photo(drawing.ground, copy, original):
+    if drawing and not _is_copy(drawing, copy, original, invert):
         return drawing.hole
-    hole = copies.painted(copy, original, _is_noisy(mask, photo))
+    hole = _paint_on_copy(mask, photo, copy, original)
     if not hole.any():
         raise Unclear
     return hole ^ invert
 
 
-def _erased(
-    colours: np.ndarray, alpha: np.ndarray, photo: Photo, is_noisy: bool
-) -> np.ndarray | None:
+def _erased(mask: Photo, colours: np.ndarray, alpha: np.ndarray, photo: Photo) -> np.ndarray | None:
     """The erased and the painted part of a copy of the photo; None if the mask is no such copy."""
     opacity = copies.as_rgb(alpha[:, :, None], white_of(alpha))[:, :, 0]
     solid = opacity == 255
@@ -93,7 +107,7 @@ def _erased(
     if own is not None:  # what the photo never had was not erased
         own = copies.at_size(copies.as_rgb(own[:, :, None], full_scale(own.dtype)), copy.shape)
         hole = opacity.astype(np.int16) < own[:, :, 0].astype(np.int16) - 1
-    hole |= copies.painted(np.where(solid[:, :, None], copy, original), original, is_noisy)
+    hole |= _paint_on_copy(mask, photo, np.where(solid[:, :, None], copy, original), original)
     return hole if hole.any() else opacity < 255
 
 
@@ -108,16 +122,22 @@ def _transparent(
     mask: Photo, colours: np.ndarray, alpha: np.ndarray, photo: Photo | None
 ) -> np.ndarray:
     """The hole of a mask with a shape in its alpha: an erased copy, or paint on an empty layer."""
-    erased = None if photo is None else _erased(colours, alpha, photo, _is_noisy(mask, photo))
+    erased = None if photo is None else _erased(mask, colours, alpha, photo)
     if erased is not None:
         return erased
     opaque = strokes(alpha - alpha.min())
     rgb = copies.as_rgb(colours, white_of(colours))
     visible = rgb[opaque]
     if len(visible) > opaque.size / 2:
-        is_black_ground = visible.max() < 32 and border_of(opaque).mean() > 0.5
+        holds_border = border_of(opaque).mean() > 0.5
+        is_black_ground = holds_border and visible.max() < 32
         if is_black_ground or not _is_paint(visible):  # or a copy of some other photo
             return alpha < alpha.max()
+        if holds_border and alpha.max() == white_of(alpha):
+            is_plain = np.ptp(visible, axis=0).max() < 32
+            if is_plain and opaque.mean() > _SHEET:
+                return alpha < alpha.max()
+            raise Unclear  # a sheet with much erased, or much paint on an empty layer
     solid = rgb[alpha == alpha.max()]
     if (solid.max(1) < 32).any() and (solid.min(1) > 223).any():
         raise Unclear  # one shape in its alpha, and another in black and white
@@ -148,8 +168,8 @@ def _hole(mask: Photo, photo: Photo | None, invert: bool, what: object) -> np.nd
     except Unclear:
         raise InputError(
             f"the hole in {what} is unclear: it is neither paint on a flat ground nor a copy of "
-            "the photo with clear paint on it. Paint it white on black (and give the photo "
-            "before the mask)"
+            "the photo with clear paint on it. Paint it white on black, or in a colour that the "
+            "photo lacks, and save it as PNG (and give the photo before the mask)"
         ) from None
     if photo is None or hole.shape == photo.seen.shape[:2]:
         return hole

@@ -115,6 +115,23 @@ def strokes(strength: np.ndarray, least: float = 0) -> np.ndarray:
     return hole
 
 
+def with_thin_strokes_whole(hole: np.ndarray, strength: np.ndarray) -> np.ndarray:
+    """`hole`, as `strokes` found it in `strength`, without the gaps that a lossy format makes.
+
+    Such a format keeps colour at half size, so a thin line fades and swells along its length.
+    """
+    if not hole.any():
+        return hole
+    box = bounds(strength > LOSSY_NOISE * strength.max())
+    found, part = hole[box], strength[box]
+    by_thick = grown(~grown(~found, 3), 6)
+    thin = found & ~by_thick
+    whole = hole.copy()
+    if thin.any():
+        whole[box] |= connected_to(thin, (part > np.median(part[thin]) / 3) & ~by_thick)
+    return whole
+
+
 def _soft_strokes(strength: np.ndarray, peak: float, least: float) -> np.ndarray:
     peaks = _peaks(strength)
     hole = strength > peak / 2
