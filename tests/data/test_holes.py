@@ -263,6 +263,13 @@ def test_a_page_painted_in_the_colour_of_its_ink():
         hole_of_array(_painted(255 - _page(), 255), Photo.of(255 - _page()))
 
 
+def test_writing_painted_out_in_the_colour_of_the_paper():
+    copy = _page()
+    copy[:, 70:] = 255
+    hole = hole_of_array(copy, Photo.of(_page()))
+    assert hole[56:68, 73:85:4].all() and not hole[:, :70].any()
+
+
 def test_a_mask_may_pick_out_the_writing_on_a_page():
     ink = _page()[:, :, 0] == 0
     assert np.array_equal(hole_of_array(_page(), Photo.of(_page()), invert=True), ink)

@@ -105,9 +105,9 @@ def is_painted_page(drawn: np.ndarray, mask: np.ndarray, photo: np.ndarray) -> b
     """
     if _share_of_edges(mask, photo) <= 1 / 2:
         return False
-    changed = np.count_nonzero(_beyond_noise(mask, photo) > _PAINT)
     if drawn.mean() > 1 / 2:  # nobody means the paper
-        return bool(changed)
+        return bool(distance(mask, photo).max() > _PAINT)
+    changed = np.count_nonzero(_beyond_noise(mask, photo) > _PAINT)
     if changed > np.count_nonzero(drawn) / 20 and _share_of_edges(photo, mask) > 2 / 3:
         raise Unclear  # it picks out most of the writing, or paints over the rest
     return False
