@@ -2,10 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test bench gpu-check
+# What needs no compiled kernel, no long run and no download.
+QUICK = tests/data tests/inference tests/evaluation/test_inputs_and_outputs.py \
+	tests/losses/test_r1.py tests/models/test_generator.py \
+	tests/ops/test_layers.py tests/ops/test_unit.py \
+	tests/training/test_config.py tests/training/test_schedule.py tests/weights/test_released.py
+
+.PHONY: demo quick test bench gpu-check
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/uffc demo
+
+quick: $(VENV)/.installed-test
+	$(VENV)/bin/pytest -q -n 2 --dist worksteal -m "not hub" $(QUICK)
 
 test: $(VENV)/.installed-test
 	$(VENV)/bin/ruff check .
