@@ -36,5 +36,8 @@ def random_networks(config: TrainConfig, folder: Path) -> dict[str, str]:
     if config.loss.mae or config.model.has_priors:
         path = folder / "mae.safetensors"
         save_mae(Mae(MaeConfig()), path)
-        settings["loss.mae_weights"] = settings["model.mae"] = str(path)
+        if config.loss.mae:
+            settings["loss.mae_weights"] = str(path)
+        if config.model.has_priors:
+            settings["model.mae"] = str(path)
     return settings

@@ -6,10 +6,11 @@ import time
 import pytest
 from PIL import Image
 
-from bench import check, commands, jobs
+from bench import check, commands, fixtures, jobs
 from bench.jobs import Job, Room
 from support import TOY, picture
 from uffc_fast.ops.backends.torch import CPU
+from uffc_fast.training.config import resolve, unused
 
 
 @pytest.mark.parametrize(("gib", "budgets"), [(3.8, 1), (5.8, 1), (7.75, 4), (14.6, 4), (79, 4)])
@@ -42,6 +43,17 @@ def test_jobs_pass_fail_or_run_out_of_time(tmp_path):
     states = [results[job.name].state for job in todo]
     assert states == ["passed", "FAILED", "out of time", "out of time"]
     assert "| good | passed | 3 passed |" in check.table(results, tmp_path)
+
+
+@pytest.mark.parametrize("preset", ["uffc", "far", "uffc-far"])
+def test_the_random_networks_suit_each_recipe(preset, tmp_path, monkeypatch):
+    monkeypatch.setattr(fixtures, "Mae", lambda _: None)
+    monkeypatch.setattr(fixtures, "save_mae", lambda *_: None)
+    monkeypatch.setattr(fixtures, "resnet50_shapes", dict)
+    config = resolve.from_scratch({"preset": preset})
+    settings = fixtures.random_networks(config, tmp_path)
+    assert ("model.mae" in settings) == config.model.has_priors
+    unused.check(config, settings)
 
 
 def compare(backend, photos, tmp_path):

@@ -87,6 +87,8 @@ def test_training_steps_give_the_references_losses(backend):
     losses = collections.defaultdict(list)
     for name in ("reference", "torch", backend):
         trainer = Trainer(Inpainting(config, DEVICE, Networks(small_model(width=2))))
+        # Or the first step would be the gradient's sign, which rounding decides near zero.
+        trainer.optimiser.adams["model"].param_groups[0]["eps"] = 1e-3
         for step in range(2):
             with uf.use_backend(name):
                 losses[name].append(float(trainer.step(batch, step)["l1"]))

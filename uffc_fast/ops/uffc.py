@@ -131,10 +131,12 @@ class _Unit(torch.autograd.Function):
     @first_order
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         spectrum, hidden, delta, *weights = ctx.saved_tensors
-        grad_x, *found = _unit_backward(
+        grads = _unit_backward(
             ctx.backend, grad.contiguous(), spectrum, hidden, delta, *weights, clip=ctx.clip
         )
-        grad_weights = [None if weight is None else found.pop(0) for weight in weights]
+        remaining = iter(grads)
+        grad_x = next(remaining)
+        grad_weights = [None if weight is None else next(remaining) for weight in weights]
         return grad_x, *grad_weights, None, None
 
 
