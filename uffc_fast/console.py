@@ -82,6 +82,17 @@ def _display() -> Iterator[rich.Progress]:
 
 
 @contextlib.contextmanager
+def working(title: str) -> Iterator[None]:
+    """Show `title` beside a spinner, on a terminal, during work whose length is not known."""
+    console = Console(stderr=True)
+    if not console.is_terminal or _shown:
+        yield
+        return
+    with console.status(printable(title)):
+        yield
+
+
+@contextlib.contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Bar]:
     """Yield a bar named `title` for `total` items, of which `done` are already done."""
     with contextlib.ExitStack() as stack:

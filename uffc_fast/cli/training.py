@@ -1,13 +1,16 @@
 """`uffc train`, `uffc train-mae` and `uffc plan`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from uffc_fast.cli.options import Backend, Device, Precision, print_table
-from uffc_fast.console import printable
+from uffc_fast.console import printable, working
 from uffc_fast.errors import InputError
+
+if TYPE_CHECKING:  # `uffc --help` does not wait for torch
+    from uffc_fast.training.config.resolve import Given
 
 Folder = Annotated[Path, typer.Argument(help="Photos, in any formats and subfolders.")]
 Out = Annotated[Path, typer.Option(help="The run's folder.")]
@@ -29,16 +32,17 @@ Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --ou
 Memory = Annotated[float | None, typer.Option(help="GiB to stay within. By default what is free.")]
 
 
-def _overrides(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+def _overrides(assignments: list[str] | None, **flags: object) -> "Given":
+    """The flags that were given, and each `--set`, as settings."""
     from uffc_fast.settings import dotted, parse_assignments
-    from uffc_fast.training.config import TrainConfig
+    from uffc_fast.training.config import TrainConfig, resolve
 
     given = {key: item for key, item in flags.items() if item is not None}
     assigned = parse_assignments(assignments or ())
     for key in sorted(given.keys() & assigned.keys()):
         if dotted(TrainConfig, {key: given[key]}) != dotted(TrainConfig, {key: assigned[key]}):
             raise InputError(f"--{key} {given[key]} and --set {key}={assigned[key]} disagree")
-    return given | assigned
+    return resolve.requested(preset=None, file=None, overrides=given | assigned)
 
 
 def train(
@@ -59,10 +63,9 @@ def train(
     device: Device = None,
 ) -> None:
     """Train or fine-tune a model on a folder of photos."""
-    from uffc_fast.training import run
-    from uffc_fast.training.config import resolve
+    from uffc_fast.training import checkpoint, run
 
-    flags = _overrides(
+    overrides = _overrides(
         set_,
         preset=preset,
         size=size,
@@ -74,15 +77,8 @@ def train(
         backend=backend,
         device=device,
     )
-    run.train(
-        folder,
-        out,
-        config=config,
-        init=init,
-        resume=resume,
-        **resolve.requested(None, None, flags),
-    )
-    print(printable(out / "model.safetensors"))
+    run.train(folder, out, config=config, init=init, resume=resume, **overrides)
+    print(printable(out / checkpoint.MODEL))
 
 
 def train_mae(
@@ -101,14 +97,13 @@ def train_mae(
     device: Device = None,
 ) -> None:
     """Fine-tune the masked autoencoder that FAR models take their priors from."""
-    from uffc_fast.training import run
-    from uffc_fast.training.config import resolve
+    from uffc_fast.training import checkpoint, run
 
-    flags = _overrides(set_, batch=batch, steps=steps, val=val, precision=precision, device=device)
-    run.train_mae(
-        folder, out, config=config, init=init, resume=resume, **resolve.requested(None, None, flags)
+    overrides = _overrides(
+        set_, batch=batch, steps=steps, val=val, precision=precision, device=device
     )
-    print(printable(out / "model.safetensors"))
+    run.train_mae(folder, out, config=config, init=init, resume=resume, **overrides)
+    print(printable(out / checkpoint.MODEL))
 
 
 def plan(
@@ -123,22 +118,22 @@ def plan(
     precision: Precision = None,
 ) -> None:
     """Predict the memory of a training step, with no GPU and no downloads."""
-    from uffc_fast.hardware import resolve_precision
-    from uffc_fast.training.config import resolve, unused
-    from uffc_fast.training.memory import GIB, Planner
+    with working("planning the memory of a step"):
+        from uffc_fast.hardware import resolve_precision
+        from uffc_fast.training.config import resolve, unused
+        from uffc_fast.training.memory import GIB, Planner
 
-    flags = _overrides(
-        set_, preset=preset, size=size, batch=batch, memory=memory, precision=precision
-    )
-    settings = resolve.from_scratch(resolve.requested(None, config, flags))
-    unused.check(settings, flags)
-    precision = resolve_precision(settings.precision, device=None)
-    found = Planner(settings, precision).fit((settings.memory or float("inf")) * GIB)
-    print(
-        f"{settings.preset}, {settings.size} px x {settings.batch}, {precision}:",
-        found.settings.describe(),
-    )
-    print_table(
-        ("part", "GiB"),
-        [(k, f"{v / GIB:.2f}") for k, v in (found.parts | {"total": found.total}).items()],
-    )
+        overrides = _overrides(
+            set_, preset=preset, size=size, batch=batch, memory=memory, precision=precision
+        )
+        given = resolve.requested(preset=None, file=config, overrides=overrides)
+        settings = resolve.from_scratch(given)
+        unused.check(settings, overrides)
+        precision = resolve_precision(settings.precision, device=None)
+        budget = (settings.memory or float("inf")) * GIB
+        found = Planner(settings, precision).fit(budget)
+
+    run = f"{settings.preset}, {settings.size} px x {settings.batch}, {precision}"
+    print(f"{run}: {found.settings.describe()}")
+    parts = found.parts | {"total": found.total}
+    print_table(("part", "GiB"), [(name, f"{need / GIB:.2f}") for name, need in parts.items()])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from uffc_fast.console import working
 from uffc_fast.errors import InputError
 from uffc_fast.hardware import announce, pick_device, resolve_precision
 from uffc_fast.models.config import MAE
@@ -211,7 +212,8 @@ def _fit_into(
     need = memory.upper_bound(config)
     if 2 * need > budget.bytes:
         precision = resolve_precision(config.precision, device)
-        plan = memory.Planner(config, precision, budget.margin).fit(budget.bytes)
+        with working("planning the memory of a step"):
+            plan = memory.Planner(config, precision, budget.margin).fit(budget.bytes)
         first = candidates.index(plan.settings)
         need = plan.total
         if first:

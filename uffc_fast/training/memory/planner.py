@@ -1,150 +1,234 @@
-"""Predicting a step's memory on fake tensors, and choosing the fastest settings that fit."""
+"""Predicting a step's memory without running it, and choosing the fastest settings that fit."""
 
 import bisect
-import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._pytree import tree_leaves
 
 from uffc_fast.data.batches import Batch
 from uffc_fast.errors import InputError
 from uffc_fast.hardware import Precision
 from uffc_fast.models.config import MIN_SIDE
 from uffc_fast.ops import backends
+from uffc_fast.ops.backends.protocol import Primitives
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.training.memory.allocator import GIB, MARGIN, RUNTIME
+from uffc_fast.training.memory.simulation import EmptyTensor, MemoizedPrimitives, Simulation
 from uffc_fast.training.memory.stand_ins import stand_in_networks
-from uffc_fast.training.memory.tally import MemoizedPrimitives, Tally
 from uffc_fast.training.optimiser import Optimiser
 from uffc_fast.training.tasks.inpainting import Inpainting
 from uffc_fast.training.tasks.protocol import MemorySettings
 
+# `upper_bound` of one image over the budget, from which a refusal is the likely outcome.
+_HOPELESS = 8
+
 
 @dataclass(frozen=True)
 class Plan:
+    """What a step takes under `settings`."""
+
     settings: MemorySettings
-    parts: dict[str, float]  # bytes
+    parts: dict[str, float]  # bytes, by the names that `uffc plan` prints
 
     @property
     def total(self) -> float:
+        """Bytes."""
         return sum(self.parts.values())
 
 
-def _bytes(*things: Any) -> int:
-    states = [t.state_dict() if isinstance(t, nn.Module) else t for t in things]
-    return sum(t.numel() * t.element_size() for t in tree_leaves(states) if isinstance(t, Tensor))
+class _Point(NamedTuple):
+    """A step on one image."""
+
+    area: int  # pixels
+    total: float  # bytes
 
 
-class _Rehearsal(Inpainting):
-    repeats = 1
+def _side_at(total: float, a: _Point, b: _Point) -> int:
+    """The side of the square at which the line through `a` and `b` comes to `total`."""
+    if a.total == b.total:
+        return math.isqrt(b.area)
+    area = b.area + (total - b.total) * (b.area - a.area) / (b.total - a.total)
+    return math.isqrt(max(0, int(area)))
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(t.numel() * t.element_size() for t in tensors)
+
+
+def _weight_bytes(networks: Iterable[nn.Module]) -> int:
+    return sum(_bytes(network.state_dict().values()) for network in networks)
+
+
+class _ShortenedInpainting(Inpainting):
+    """Equal runs of images take equal memory, so only the first `runs` of them are simulated."""
+
+    runs = 1
 
     def slices(self, count: int, length: int) -> Iterator[tuple[slice, float]]:
-        """Equal runs take equal memory, except that a second split finds gradients in place."""
-        return itertools.islice(super().slices(count, length), self.repeats)
+        return itertools.islice(super().slices(count, length), self.runs)
 
 
 class Planner:
+    """Simulates the heaviest step of an inpainting run. It needs no GPU, and fetches nothing.
+
+    Args:
+        config: the run's settings.
+        precision: in place of the config's, which may be `auto`.
+        margin: the `Budget`'s.
+    """
+
     def __init__(self, config: TrainConfig, precision: Precision, margin: float = MARGIN) -> None:
+        self._config = config
         self._margin = margin
-        self.config, self._mode = config, FakeTensorMode()
-        with torch.device("meta"):
+        self._plans: dict[tuple[MemorySettings, int, int], Plan] = {}
+
+        with torch.device("meta") as meta:
             networks = stand_in_networks(config)
             if networks.mae is not None:
-                networks.mae.drops_hidden_tokens = False  # a fake mask has no patches to count
-            task = _Rehearsal(replace(config, precision=precision), torch.device("meta"), networks)
+                networks.mae.drops_hidden_tokens = False  # an empty mask has no patches to count
+            task = _ShortenedInpainting(replace(config, precision=precision), meta, networks)
             optimiser = Optimiser(task)
-        self._task = task
-        exchanged = [bucket.flat for bucket in optimiser.buckets.values()]
-        self._fixed = {
-            "weights": (weights := _bytes(*task.networks.values())),
-            "optimiser and average": _bytes(optimiser.state(), exchanged) - weights,
-            "frozen networks": _bytes(*task.frozen()),
+        weights = _weight_bytes(task.networks.values())
+        buckets = _bytes(bucket.flat for bucket in optimiser.buckets.values())
+        self._fixed_parts = {
+            "weights": weights,
+            "optimiser and average": _bytes(optimiser.state().values()) + buckets - weights,
+            "frozen networks": _weight_bytes(task.frozen()),
         }
-        # Only fake tensors have a device, and so autocast and the real choice of layouts.
-        for network in (*task.networks.values(), *task.frozen()):
-            state = network.state_dict().items()
-            with self._mode:
-                fakes = {
-                    k: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for k, t in state
-                }
-            network.load_state_dict(fakes, assign=True)
-        task.device = torch.device("cpu")
-        self._tally = Tally()
-        self._primitives: Any = MemoizedPrimitives(self._tally)
-        self.predict = functools.cache(self._predict)
 
-    def _predict(self, settings: MemorySettings, size: int, batch: int) -> Plan:
-        task, tally = self._task, self._tally
-        start = tally.peak = tally.live
-        task.repeats = min(settings.splits, 2)
-        networks = list(task.networks.values())
-        literal = self.config.backend == "reference"
-        backend = (
-            backends.use_backend("reference")
-            if literal
-            else backends.substituted(self._primitives, FakeTensor)
-        )
-        with self._mode, backend, tally:
-            fake = Batch(torch.empty(batch, 3, size, size), torch.empty(batch, 1, size, size))
-            task.backward(fake, task.heaviest_phase(), memory=settings)
-            for network in networks:
+        self._simulation = Simulation()
+        self._primitives = cast(Primitives, MemoizedPrimitives(self._simulation))
+        for network in (*task.networks.values(), *task.frozen()):
+            state = {key: self._simulation.new_like(t) for key, t in network.state_dict().items()}
+            with self._simulation:
+                network.load_state_dict(state, assign=True)
+        task.device = torch.device("cpu")
+        self._task = task
+
+    def predict(self, settings: MemorySettings, size: int, batch: int) -> Plan:
+        """The memory of a step on `batch` crops of `size`, under `settings`."""
+        key = (settings, size, batch)
+        if key not in self._plans:
+            peak = self._simulate(settings, size, batch)
+            parts = {
+                **self._fixed_parts,
+                "activations and gradients": peak,
+                "workspaces": self._margin * peak,
+                "runtime": RUNTIME,
+            }
+            self._plans[key] = Plan(settings, parts)
+        return self._plans[key]
+
+    def _simulate(self, settings: MemorySettings, size: int, batch: int) -> int:
+        """The most bytes that the step's own tensors take at once."""
+        task, simulation = self._task, self._simulation
+        task.runs = min(settings.splits, 2)  # a second micro-batch finds gradients in place
+        if self._config.backend == "reference":
+            backend = backends.use_backend("reference")
+        else:
+            backend = backends.substituted(self._primitives, EmptyTensor)
+        start = simulation.peak = simulation.live
+        with backend, simulation:
+            image = torch.empty(batch, 3, size, size)
+            mask = torch.empty(batch, 1, size, size)
+            task.backward(Batch(image, mask), task.heaviest_phase(), memory=settings)
+            for network in task.networks.values():
                 network.zero_grad()
-        moving = {
-            "activations and gradients": tally.peak - start,
-            "workspaces": self._margin * (tally.peak - start),
-        }
-        return Plan(settings, {**self._fixed, **moving, "runtime": RUNTIME})
+        return simulation.peak - start
 
     def fit(self, budget: float) -> Plan:
-        """The first of `fastest_to_leanest` that fits, or an error that says what would."""
-        size, batch = self.config.size, self.config.batch
-        steps = fastest_to_leanest(self.config)
-        if self.predict(steps[0], size, batch).total <= budget:
-            return self.predict(steps[0], size, batch)
-        first = bisect.bisect(
-            steps, False, 1, key=lambda s: self.predict(s, size, batch).total <= budget
-        )
-        if first < len(steps):
-            return self.predict(steps[first], size, batch)
-        raise InputError(self._refusal(steps[-1], budget))
+        """The plan of the first of `fastest_to_leanest` that fits in `budget` bytes.
 
-    def _refusal(self, leanest: MemorySettings, budget: float) -> str:
-        size, batch = self.config.size, self.config.batch
-        need = self.predict(leanest, size, batch).total
-        message = f"{size} px x {batch} needs at least {need / GIB:.1f} GiB, not {budget / GIB:.1f}"
-        sizes = range(MIN_SIDE, size + 1, MIN_SIDE)
-        single = leanest._replace(splits=1)
-        fitting = bisect.bisect(
-            sizes, False, key=lambda s: self.predict(single, s, 1).total > budget
+        Raises:
+            InputError: none does. The message names a size that would.
+        """
+        config = self._config
+        candidates = fastest_to_leanest(config)
+        fastest, leanest = candidates[0], candidates[-1]
+
+        def plan(settings: MemorySettings) -> Plan:
+            return self.predict(settings, config.size, config.batch)
+
+        def fits(settings: MemorySettings) -> bool:
+            return plan(settings).total <= budget
+
+        is_hopeless = upper_bound(replace(config, batch=1)) > _HOPELESS * budget
+        if not is_hopeless or fits(leanest):
+            if fits(fastest):
+                return plan(fastest)
+            first = bisect.bisect(candidates, False, lo=1, key=fits)
+            if first < len(candidates):
+                return plan(candidates[first])
+
+        need = plan(leanest)
+        size = self._largest_size(need, budget)
+        if size:
+            advice = f"--size {size} --batch 1 would fit"
+        else:
+            advice = "no size fits, so choose a smaller preset"
+        raise InputError(
+            f"{config.size} px x {config.batch} needs at least {need.total / GIB:.1f} GiB, "
+            f"not {budget / GIB:.1f}; {advice}"
         )
-        if not fitting:
-            return f"{message}; no size fits, so choose a smaller preset"
-        return f"{message}; --size {sizes[fitting - 1]} --batch 1 would fit"
+
+    def _largest_size(self, leanest: Plan, budget: float) -> int:
+        """The largest multiple of `MIN_SIDE` at which one image fits in `budget`, or 0.
+
+        Memory is nearly linear in the area, so the secant method needs about three simulations.
+        """
+        settings = leanest.settings._replace(splits=1)
+        previous = _Point(area=0, total=sum(self._fixed_parts.values()) + RUNTIME)
+        if previous.total > budget:
+            return 0
+        latest = _Point(area=self._config.size**2, total=leanest.total)
+        fits = 0
+        too_large = (self._config.size // MIN_SIDE + 1) * MIN_SIDE
+        while too_large - fits > MIN_SIDE:
+            guess = _side_at(budget, previous, latest) // MIN_SIDE * MIN_SIDE
+            size = min(max(guess, fits + MIN_SIDE), too_large - MIN_SIDE)
+            total = self.predict(settings, size, batch=1).total
+            if total <= budget:
+                fits = size
+            else:
+                too_large = size
+            # The size that was refused is usually far off, so it serves only for the first guess.
+            if latest.area != self._config.size**2:
+                previous = latest
+            latest = _Point(size**2, total)
+        return fits
 
 
 def fastest_to_leanest(config: TrainConfig) -> list[MemorySettings]:
-    """From the fastest settings to the leanest."""
-    batch, most = config.batch, config.model.blocks + 2
-    chunks = sorted({batch, -(-batch // 2), -(-batch // 4)}, reverse=True)
+    """The settings that are worth trying for `config`, in the order in which they are tried."""
+    batch = config.batch
+    all_parts = config.model.blocks + 2
+    chunks = [math.ceil(batch / divisor) for divisor in (1, 2, 4)]
+    candidates = [MemorySettings(chunk=chunk) for chunk in chunks]
+
     # A 512 px image keeps a card busy by itself; smaller ones go one at a time only at the end.
-    busy = min(chunks[-1], max(1, (512 // config.size) ** 2))
-    steps = [MemorySettings(0, chunk) for chunk in chunks]
-    steps += [MemorySettings(recompute, busy) for recompute in range(most + 1)]
-    lengths = sorted({-(-batch // splits) for splits in range(1, batch + 1)}, reverse=True)
-    steps += [MemorySettings(most, 1, -(-batch // length)) for length in lengths]
-    return list(dict.fromkeys(steps))
+    busy_chunk = min(chunks[-1], max(1, (512 // config.size) ** 2))
+    for parts in range(all_parts + 1):
+        candidates.append(MemorySettings(recompute=parts, chunk=busy_chunk))
+
+    micro_batches = {math.ceil(batch / splits) for splits in range(1, batch + 1)}
+    for micro_batch in sorted(micro_batches, reverse=True):
+        splits = math.ceil(batch / micro_batch)
+        candidates.append(MemorySettings(recompute=all_parts, chunk=1, splits=splits))
+    return list(dict.fromkeys(candidates))
 
 
 def upper_bound(config: TrainConfig) -> float:
-    """More than a step needs with the fastest settings, to spare small runs the simulation."""
+    """More bytes than a step of `config` needs at its fastest, to spare small runs a simulation."""
     model, loss = config.model, config.loss
-    body = (model.width / 64) * (model.blocks + 6) / 15
-    extras = bool(loss.resnet or loss.mae or model.has_priors)
-    per_image = (0.7 * body + 0.5 * extras + 0.1) * max(config.size / 256, extras) ** 2
-    return GIB * (1 + 2 * extras + 3 * body * model.width / 64 + config.batch * per_image)
+    width = model.width / 64
+    body = width * (model.blocks + 6) / 15  # 1 for the `uffc` preset
+    has_frozen = bool(loss.resnet or loss.mae or model.has_priors)
+    area = max(config.size / 256, has_frozen) ** 2
+    per_image = (0.7 * body + 0.5 * has_frozen + 0.1) * area
+    fixed = 1 + 2 * has_frozen + 3 * body * width
+    return GIB * (fixed + config.batch * per_image)
