@@ -27,7 +27,7 @@ from uffc_fast.data.crops import centre_crop
 from uffc_fast.data.folder import find_images, hold_out
 from uffc_fast.data.pictures.sheets import with_hole, write_sheet
 from uffc_fast.evaluation.cases import seeded_mask
-from uffc_fast.evaluation.methods import Contender
+from uffc_fast.evaluation.methods import Scorable
 from uffc_fast.files import atomic_write
 from uffc_fast.models.generator import Generator
 from uffc_fast.ops.backends.protocol import CLIP_MARGIN
@@ -93,7 +93,7 @@ def clipping(model: Generator, val: Path) -> Scores:
     return {"clipped": clipped / outputs, "at corners": at_corners / max(clipped, 1)}
 
 
-def _score(method: Contender, protocol: _Protocol) -> Scores:
+def _score(method: Scorable, protocol: _Protocol) -> Scores:
     scores: Scores = {}
     for times, limit in protocol.scored.items():
         report = uf.evaluate(
@@ -105,7 +105,9 @@ def _score(method: Contender, protocol: _Protocol) -> Scores:
             scores=["psnr", "lpips"],
         )
         row = report["tables"][""]["mixed"]
-        scores |= {f"{name} {times}x": score for name, score in row.items() if name != "pairs"}
+        for name, score in row.items():
+            if name != "pairs" and score is not None:
+                scores[f"{name} {times}x"] = score
     return scores
 
 

@@ -4,7 +4,8 @@ import collections
 import contextlib
 import logging
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,25 +15,33 @@ from uffc_fast.ops import backends
 
 _log = logging.getLogger("uffc_fast")
 
+Result = TypeVar("Result")
+
 _MOST_GRAPHS = 8
 
 
 class Recorder:
-    """Captures graphs on one card, with a stream and a memory pool of its own."""
+    """Captures graphs on the card `device`, with a stream and a memory pool of its own."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)  # PyTorch's default belongs to one card
         self._pool = torch.cuda.graph_pool_handle()
 
-    def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """A function that replays `work`, and the result that each replay overwrites."""
+    def record(self, work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
+        """A function that replays `work`, and the result that each replay overwrites.
+
+        Raises:
+            RuntimeError: `work` cannot be captured. The card stays usable.
+        """
         graph = torch.cuda.CUDAGraph()
         # The outer contexts restore the stream, which a capture that fails to end does not.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             try:
                 # Other threads, such as the loader's, may go on calling CUDA.
-                with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                with torch.cuda.graph(
+                    graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
+                ):
                     result = work()
             except RuntimeError:
                 self._abandon()
@@ -51,13 +60,14 @@ class Recorder:
                 torch.zeros(1, device=self._device)
 
 
-class _Graph(NamedTuple):
+@dataclass(frozen=True)
+class _Graph(Generic[Result]):
     replay: Callable[[], None]
     inputs: list[Tensor | None]
-    outputs: Any
+    outputs: Result
 
 
-class Graphed:
+class Graphed(Generic[Result]):
     """Wraps `function(*tensors, key)`, which must not wait for the device. A tensor may be None.
 
     Calls with equal shapes and `key` share a graph. The first `patience` of them run eagerly, so
@@ -65,23 +75,25 @@ class Graphed:
     `auto` starts to use kernels, all that begins again.
     """
 
-    def __init__(self, function: Callable[..., Any], patience: int = 3) -> None:
-        self._function, self._patience = function, patience
+    def __init__(self, function: Callable[..., Result], patience: int = 3) -> None:
+        self._function = function
+        self._patience = patience
         self._calls: collections.Counter[Hashable] = collections.Counter()
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: dict[Hashable, _Graph[Result]] = {}
         self._recorder: Recorder | None = None
-        self._selection: Hashable = None
-        self._working = True
+        self._backend_key: Hashable = None
+        self._can_capture = True
 
-    def __call__(self, *tensors: Tensor | None, key: Hashable = None) -> Any:
-        if (selection := backends.graph_key()) != self._selection:
+    def __call__(self, *tensors: Tensor | None, key: Hashable = None) -> Result:
+        """What `function(*tensors, key)` returns, in tensors that no later call overwrites."""
+        if (backend_key := backends.graph_key()) != self._backend_key:
             self._forget()
-            self._selection = selection
+            self._backend_key = backend_key
         signature = (key, *(t if t is None else (t.shape, t.dtype) for t in tensors))
         if signature not in self._graphs:
             self._calls[signature] += 1
             due = self._calls[signature] > self._patience and len(self._graphs) < _MOST_GRAPHS
-            if not (due and self._working and self._capture(signature, tensors, key)):
+            if not (due and self._can_capture and self._capture(signature, tensors, key)):
                 return self._function(*tensors, key)
         graph = self._graphs[signature]
         for static, tensor in zip(graph.inputs, tensors, strict=True):
@@ -107,7 +119,7 @@ class Graphed:
         except RuntimeError as error:
             _log.warning("Going on without CUDA graphs: %s", str(error).splitlines()[0])
             self._forget()
-            self._working = False
+            self._can_capture = False
             return False
         self._graphs[signature] = _Graph(replay, inputs, outputs)
         return True

@@ -25,7 +25,11 @@ _OUT_OF_MEMORY = (
 
 
 def pick_device(name: str | None = None) -> torch.device:
-    """The device of that name; by default a GPU, if PyTorch can use one."""
+    """The device called `name`; by default a GPU, if PyTorch can use one.
+
+    Raises:
+        InputError: there is no such device, or it cannot compute.
+    """
     if name in (None, "auto"):
         name = "cuda" if cards.usable() else "cpu"
     elif str(name).startswith("meta"):
@@ -39,6 +43,7 @@ def pick_device(name: str | None = None) -> torch.device:
 
 
 def describe(device: torch.device) -> str:
+    """`device` in words: a card's name and memory, or the CPU's instructions and threads."""
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         return f"{card.name} (sm_{card.major}{card.minor}, {card.total_memory / 2**30:.1f} GiB)"
@@ -55,6 +60,7 @@ def announce(device: torch.device) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` says that memory is full, in PyTorch's words or in a library's."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     library_error = isinstance(error, RuntimeError) and not isinstance(error, UffcError)
@@ -67,9 +73,12 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def fastest_precision(device: torch.device) -> Precision:
+    """The half precision that `device` has instructions for, or else float32."""
     if device.type == "cuda":
-        major = torch.cuda.get_device_capability(device)[0]
-        return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
+        major, _ = torch.cuda.get_device_capability(device)
+        if major >= 8:
+            return "bfloat16"
+        return "float16" if major == 7 else "float32"
     if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
         return "bfloat16"
     return "float32"
@@ -85,6 +94,7 @@ def resolve_precision(
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
+    """A context in which `device` computes in `precision`. For float32 it turns autocast off."""
     half = torch.float16 if precision == "float16" else torch.bfloat16
     # A cached cast would outlive a CUDA graph's capture, and hold memory for a whole step.
     return torch.autocast(device.type, half, enabled=precision != "float32", cache_enabled=False)

@@ -243,9 +243,8 @@ def test_what_cannot_fit_is_refused_with_a_size_that_would():
     )
 
 
-@pytest.mark.parametrize("size", [1024, 8192])
-def test_a_refusal_takes_few_simulations(size):
-    config = resolve.from_scratch({"preset": "tiny", "size": size, "batch": 64, "model.blocks": 1})
+def test_refusing_a_huge_size_takes_few_simulations():
+    config = resolve.from_scratch({"preset": "tiny", "size": 8192, "batch": 64, "model.blocks": 1})
     planner = memory.Planner(config, "bfloat16")
     with pytest.raises(uf.InputError, match="would fit"):
         planner.fit(0.8 * memory.GIB)

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +11,10 @@ from uffc_fast.console import printable
 from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
 
+if TYPE_CHECKING:  # `uffc --help` does not wait for torch
+    from uffc_fast.evaluation.evaluate import Report
+    from uffc_fast.evaluation.methods import Scorable
+
 Seed = Annotated[int | None, typer.Option(min=0, help="Of the masks. By default 0.")]
 _KINDS = "lama, uffc, under-50, over-50, 10-20 to 40-50, mixed, centre, expansion or full-size"
 
@@ -18,20 +22,28 @@ _KINDS = "lama, uffc, under-50, over-50, 10-20 to 40-50, mixed, centre, expansio
 def _cell(metric: str, number: float | None) -> str:
     if number is None:
         return "-"
-    return (
-        f"{number:.{0 if metric == 'pairs' else 2 if metric.startswith(('PSNR', 'FID')) else 4}f}"
-    )
+    if metric == "pairs":
+        return f"{number:.0f}"
+    return f"{number:.2f}" if metric.startswith(("PSNR", "FID")) else f"{number:.4f}"
 
 
-def _print_report(report: dict[str, Any], sheet: Path) -> None:
+def _print_report(report: "Report", sheet: Path) -> None:
+    size = f", {report['size']} px" if report["size"] else ""
     for name, table in report["tables"].items():
-        print(f"\n{printable(name)}" + (f", {report['size']} px" if report["size"] else ""))
-        rows = [(label, *(_cell(*pair) for pair in row.items())) for label, row in table.items()]
-        print_table(("masks", *next(iter(table.values()))), rows)
-    print("", *map(printable, [*report["notes"], f"Contact sheet: {sheet}"]), sep="\n")
+        print(f"\n{printable(name)}{size}")
+        metrics = list(next(iter(table.values())))
+        rows = []
+        for kind, row in table.items():
+            cells = [_cell(metric, number) for metric, number in row.items()]
+            rows.append((kind, *cells))
+        print_table(("masks", *metrics), rows)
+    print()
+    for note in report["notes"]:
+        print(printable(note))
+    print(printable(f"Contact sheet: {sheet}"))
 
 
-def _contenders(models: list[str], results: list[Path], mae: str | None) -> dict[str, Any]:
+def _to_score(models: list[str], results: list[Path], mae: str | None) -> dict[str, "Scorable"]:
     from uffc_fast.weights.models import load
 
     loaded = {name: load(name, mae) for name in models}
@@ -39,7 +51,8 @@ def _contenders(models: list[str], results: list[Path], mae: str | None) -> dict
         raise InputError("--mae has no effect without a model that has priors")
     if both := loaded.keys() & set(map(str, results)):
         raise InputError(f"{min(both)} is given both as a model and as results")
-    return loaded | {str(path): path for path in results}
+    folders = {str(path): path for path in results}
+    return {**loaded, **folders}
 
 
 def evaluate(
@@ -99,7 +112,7 @@ def evaluate(
 
     report = uf.evaluate(
         folder,
-        _contenders(model or [], results or [], mae),
+        _to_score(model or [], results or [], mae),
         kinds=kind or None,
         size=size,
         seed=seed,
@@ -139,5 +152,7 @@ def masks(
     """Write a set of masks."""
     from uffc_fast.evaluation.mask_sets import write_masks
 
-    written = write_masks(out, kind, photos, size, count, seed or 0, overwrite)
+    written = write_masks(
+        out, kind, photos=photos, size=size, count=count, seed=seed or 0, overwrite=overwrite
+    )
     print(f"{written} masks in {printable(out)}")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,8 +15,10 @@ from torch import Tensor
 from uffc_fast.data.crops import Augmentation, random_crop
 from uffc_fast.data.folder import Files, shuffled
 from uffc_fast.data.masks import random_mask
-from uffc_fast.data.own_masks import OwnMasks
 from uffc_fast.errors import InputError
+
+if TYPE_CHECKING:  # it brings in SciPy, which those who only need a `Batch` can do without
+    from uffc_fast.data.own_masks import OwnMasks
 
 Item = TypeVar("Item")
 
@@ -32,17 +34,20 @@ class Batch(NamedTuple):
     valid: Tensor | None = None  # [B, 1, H, W]: where `image` is known even to the loss
 
     @classmethod
-    def of(cls, images: Sequence[np.ndarray], *masks: Sequence[np.ndarray]) -> "Batch":
-        """From uint8 [H, W, 3] `images`, their boolean [H, W] masks, and perhaps `valid`."""
-        planes = (torch.from_numpy(np.stack(m))[:, None] for m in masks)
-        return cls(torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2), *planes)
+    def of(cls, images: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> "Batch":
+        """From uint8 [H, W, 3] `images`, and their boolean [H, W] `masks`."""
+        image = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+        mask = torch.from_numpy(np.stack(masks))[:, None]
+        return cls(image, mask)
 
     def to(self, device: torch.device) -> "Batch":
-        """As floats in [0, 1]; bytes are what crosses to the device."""
-        image, mask, valid = (t if t is None else t.to(device, non_blocking=True) for t in self)
-        assert image is not None and mask is not None
-        image = image.contiguous()
-        return Batch(image / 255 if image.dtype == torch.uint8 else image, mask.float(), valid)
+        """On `device`, with `image` and `mask` as floats in [0, 1]. They cross to it as bytes."""
+        image = self.image.to(device, non_blocking=True).contiguous()
+        mask = self.mask.to(device, non_blocking=True)
+        valid = None if self.valid is None else self.valid.to(device, non_blocking=True)
+        if image.dtype == torch.uint8:
+            image = image / 255
+        return Batch(image, mask.float(), valid)
 
     def pinned(self) -> "Batch":
         """In memory that a card copies from without making the host wait."""
@@ -54,7 +59,10 @@ class Batch(NamedTuple):
 
 
 def dynamic_size(step: int, largest: int, smallest: int | None, cycle: int) -> int:
-    """From `largest` down to `smallest` and back in `cycle` steps (Cao et al., ECCV 2022)."""
+    """The side of the crops at `step` (Cao et al., ECCV 2022).
+
+    It goes from `largest` down to `smallest` and back in `cycle` steps, or with None stays put.
+    """
     if smallest is None:
         return largest
     levels = (largest - smallest) // SIZE_STEP
@@ -63,52 +71,66 @@ def dynamic_size(step: int, largest: int, smallest: int | None, cycle: int) -> i
 
 
 def _first_readable(
-    files: Files, index: int, read: Callable[[Path], Item], faults: dict[str, str], seed: int
+    files: Files, index: int, read: Callable[[Path], Item], errors: dict[str, str], seed: int
 ) -> Item:
-    stand_ins = (shuffled(i, len(files), seed) for i in range(min(len(files), _MAX_FAILURES)))
-    for i in itertools.chain([index], stand_ins):
+    substitutes = (shuffled(i, len(files), seed) for i in range(min(len(files), _MAX_FAILURES)))
+    for i in itertools.chain([index], substitutes):
         try:
             return read(files[i])
         except InputError as error:
             if not os.path.isdir(files[i].parent):  # noqa: PTH112 (a lost disk may raise)
                 raise InputError(f"the folder {files[i].parent} has vanished") from error
-            faults[str(files[i])] = last = str(error)
+            errors[str(files[i])] = last = str(error)
     raise InputError(f"none of the pictures in {files.root} can be read; for one, {last}")
 
 
 @dataclass
 class PhotoBatches:
-    """`batches[step]` is that step's batch and the files that could not be read for it."""
+    """The batches of the process `rank`, out of `ranks`, indexed by step."""
 
     photos: Files
-    masks: OwnMasks | str
+    masks: "OwnMasks | str"  # the user's files, or a kind of random mask
     augmentation: Augmentation
-    size_at: Callable[[int], int]
+    size_at: Callable[[int], int]  # from a step to the side of its crops
     batch: int
     seed: int
     rank: int = 0
     ranks: int = 1
 
-    def _sample(self, position: int, size: int, faults: dict[str, str]) -> tuple[np.ndarray, ...]:
+    def _sample(
+        self, position: int, size: int, errors: dict[str, str]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The crop and the mask at `position` in the endless sequence of all processes' samples."""
         rng = np.random.default_rng((self.seed, position))
         image = _first_readable(
             self.photos,
-            shuffled(position, len(self.photos), self.seed),
-            lambda path: random_crop(path, size, rng, self.augmentation),
-            faults,
-            position,
+            index=shuffled(position, len(self.photos), self.seed),
+            read=lambda path: random_crop(path, size, rng, self.augmentation),
+            errors=errors,
+            seed=position,
         )
         if isinstance(self.masks, str):
             return image, random_mask(self.masks, rng, size, size)
-        index = int(rng.integers(len(self.masks.files)))
-        read = functools.partial(self.masks.read, size=size)
-        return image, _first_readable(self.masks.files, index, read, faults, position)
+        mask = _first_readable(
+            self.masks.files,
+            index=int(rng.integers(len(self.masks.files))),
+            read=functools.partial(self.masks.read, size=size),
+            errors=errors,
+            seed=position,
+        )
+        return image, mask
 
     def __getitem__(self, step: int) -> tuple[Batch | InputError, dict[str, str]]:
-        first, size = (step * self.ranks + self.rank) * self.batch, self.size_at(step)
-        faults: dict[str, str] = {}
+        """The batch of `step`, and why each file that was passed over could not be read.
+
+        An error that leaves no batch is returned in its place, so that those reasons go with it.
+        """
+        first = (step * self.ranks + self.rank) * self.batch
+        size = self.size_at(step)
+        errors: dict[str, str] = {}
         try:
-            samples = [self._sample(first + i, size, faults) for i in range(self.batch)]
-        except InputError as error:  # returned, so that the files' faults go with it
-            return error, faults
-        return Batch.of(*zip(*samples, strict=True)), faults
+            samples = [self._sample(first + i, size, errors) for i in range(self.batch)]
+        except InputError as error:
+            return error, errors
+        images, masks = zip(*samples, strict=True)
+        return Batch.of(images, masks), errors

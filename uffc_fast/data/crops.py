@@ -43,13 +43,20 @@ def _cut(image: Image.Image, size: int, side: float, across: float, down: float)
     width, height = image.size
     zoom = side / size
     # A JPEG decodes at a half, a quarter or an eighth of its size for that much less work.
-    draft = image.draft(None, (math.ceil(width / zoom), math.ceil(height / zoom)))
-    shrink = draft[1][2] / width if draft else 1
-    left, top = int(across * (width - side)) * shrink, int(down * (height - side)) * shrink
-    right, bottom = left + side * shrink, top + side * shrink
-    outer = (int(left), int(top), math.ceil(right), math.ceil(bottom))
-    box = (left - outer[0], top - outer[1], right - outer[0], bottom - outer[1])
-    return pillow.to_rgb(image.crop(outer)).resize((size, size), Image.Resampling.BICUBIC, box)
+    shrink = 1.0
+    if draft := image.draft(None, (math.ceil(width / zoom), math.ceil(height / zoom))):
+        _, (_, _, decoded_width, _) = draft
+        shrink = decoded_width / width
+    left = int(across * (width - side)) * shrink
+    top = int(down * (height - side)) * shrink
+    right = left + side * shrink
+    bottom = top + side * shrink
+
+    # Whole pixels are cut out first, so that only they are converted.
+    x, y = int(left), int(top)
+    part = pillow.to_rgb(image.crop((x, y, math.ceil(right), math.ceil(bottom))))
+    box = (left - x, top - y, right - x, bottom - y)
+    return part.resize((size, size), Image.Resampling.BICUBIC, box)
 
 
 def _recolour(crop: Image.Image, rng: Generator, strength: float) -> Image.Image:
@@ -60,11 +67,21 @@ def _recolour(crop: Image.Image, rng: Generator, strength: float) -> Image.Image
 
 
 def random_crop(path: Path, size: int, rng: Generator, augmentation: Augmentation) -> np.ndarray:
-    """uint8 [size, size, 3]. A photo smaller than that is enlarged."""
+    """A uint8 [size, size, 3] crop, the right way up. A photo smaller than that is enlarged.
+
+    Args:
+        path: the photo.
+        size: the crop's side.
+        rng: it decides the place and the augmentation.
+        augmentation: how far the scale, the direction and the colours may vary.
+
+    Raises:
+        InputError: the file cannot be read, or is a contact sheet.
+    """
     with _opened(path) as image:
         largest = min(*image.size, size * augmentation.scale)
         side = min(largest, round(size * (largest / size) ** rng.random()))
-        crop = _cut(image, size, side, rng.random(), rng.random())
+        crop = _cut(image, size, side, across=rng.random(), down=rng.random())
         turn = pillow.orientation(image)
     if augmentation.colour:
         crop = _recolour(crop, rng, augmentation.colour)
@@ -74,7 +91,15 @@ def random_crop(path: Path, size: int, rng: Generator, augmentation: Augmentatio
 
 
 def centre_crop(path: Path, size: int | None) -> np.ndarray:
-    """The largest central square at `size`, or with None the whole photo, the right way up."""
+    """uint8 [H, W, 3]: the largest central square at `size`, or with None the whole photo.
+
+    Raises:
+        InputError: the file at `path` cannot be read, or is a contact sheet.
+    """
     with _opened(path) as image:
-        crop = _cut(image, size, min(image.size), 0.5, 0.5) if size else pillow.to_rgb(image)
+        crop = (
+            _cut(image, size, min(image.size), across=0.5, down=0.5)
+            if size
+            else pillow.to_rgb(image)
+        )
         return pillow.upright(np.asarray(crop), pillow.orientation(image))

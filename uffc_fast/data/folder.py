@@ -33,7 +33,8 @@ def _add_entries(listing: Listing, root: Path, prefix: str) -> list[str]:
     folders: list[str] = []
     with os.scandir(root / prefix) as entries:
         for entry in entries:
-            name, is_hidden = prefix + entry.name, entry.name.startswith(".")
+            name = prefix + entry.name
+            is_hidden = entry.name.startswith(".")
             if entry.name.startswith(_JUNK):
                 continue
             if entry.is_dir():
@@ -53,8 +54,9 @@ def list_folder(root: Path, skip: Path | None = None) -> Listing:
     """
     if not root.is_dir():
         raise InputError(f"{root} is not a folder")
-    seen = {os.path.realpath(skip)} - {os.path.realpath(root)} if skip else set()
-    listing = Listing([], [], [])
+    seen = {os.path.realpath(skip)} if skip else set()
+    seen.discard(os.path.realpath(root))
+    listing = Listing(pictures=[], hidden=[], other_files=[])
     pending = [""]
     while pending:
         prefix = pending.pop()
@@ -109,7 +111,10 @@ def spread(names: list[str], count: int) -> list[str]:
 
 
 class Files:
-    """A list of paths in one buffer: millions of strings would take several times the memory."""
+    """The paths of `names` under `root`, indexed like a list. `fingerprint` is the names' CRC.
+
+    They are kept in one buffer: millions of strings would take several times the memory.
+    """
 
     def __init__(self, root: Path, names: Sequence[str]) -> None:
         text = os.fsencode("\0" + "\0".join(names) + "\0")

@@ -34,7 +34,10 @@ class OwnMasks:
     def find(cls, folder: Path, invert: bool, large_holes: bool) -> "OwnMasks":
         """The masks under `folder`, less any photos beside them.
 
-        Raises `InputError` if over half of a sample cannot be used.
+        `invert` and `large_holes` are the fields of those names.
+
+        Raises:
+            InputError: over half of a sample cannot be used.
         """
         names = find_and_report(folder)
         marked = masks_among(folder, names)
@@ -47,14 +50,14 @@ class OwnMasks:
 
     def _check(self, sample: list[str]) -> None:
         folder = self.files.root
-        shares, faults = [], []
+        shares, errors = [], []
         for name in sample:
             try:
                 shares.append(self.read(folder / name, 256).mean())
             except InputError as error:
-                faults.append(error)
-        if len(faults) > len(shares):
-            raise InputError(f"most masks in {folder} cannot be used; for one, {faults[0]}")
+                errors.append(error)
+        if len(errors) > len(shares):
+            raise InputError(f"most masks in {folder} cannot be used; for one, {errors[0]}")
         hidden = f"The masks in {folder} hide {np.mean(shares):.0%} of a picture on average"
         if np.mean(shares) > 0.5 and not self.large_holes:
             _log.warning("%s; %s.", hidden, _advice(self.invert))
@@ -62,7 +65,11 @@ class OwnMasks:
             _log.info("%s.", hidden)
 
     def read(self, path: Path, size: int) -> np.ndarray:
-        """Boolean [size, size]. Raises `InputError` for a hole that is empty or too large."""
+        """The hole in the file `path`, as boolean [size, size].
+
+        Raises:
+            InputError: it cannot be read, or the hole is empty or too large.
+        """
         hole = resize_mask(read_hole(path, invert=self.invert), size, size)
         share = hole.mean()
         if share in (0, 1):

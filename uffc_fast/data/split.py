@@ -24,31 +24,31 @@ class Photos(NamedTuple):
     names: list[str]
 
 
-def _length(path: str | Path) -> int:
+def _file_size(path: str | Path) -> int:
     try:
         return os.stat(path).st_size  # noqa: PTH116 (a `Path` for each costs more than the call)
     except OSError:
         return 0
 
 
-def _twins(training: Photos, held: Photos) -> dict[str, str]:
+def _duplicates(training: Photos, held: Photos) -> dict[str, str]:
     """Each training photo that is a link to or a copy of one in `held`, and that one."""
-    by_length = collections.defaultdict(list)
+    by_file_size = collections.defaultdict(list)
     for name in held.names:
-        if length := _length(held.root / name):
-            by_length[length].append(name)
+        if size := _file_size(held.root / name):
+            by_file_size[size].append(name)
     names = training.names
     if len(names) > _MOST_MEASURED:
         wanted = {name.rpartition("/")[2] for name in held.names}
         names = [name for name in names if name.rpartition("/")[2] in wanted]
-    twins = {}
+    duplicates = {}
     for name in names:
         path = f"{training.root}/{name}"
-        for other in by_length.get(_length(path), ()):
+        for other in by_file_size.get(_file_size(path), ()):
             if _same_bytes(path, held.root / other):
-                twins[name] = other
+                duplicates[name] = other
                 break
-    return twins
+    return duplicates
 
 
 def _same_bytes(first: str, second: Path) -> bool:
@@ -62,15 +62,15 @@ def _without(photos: Photos, names: set[str]) -> Photos:
     return Photos(photos.root, [name for name in photos.names if name not in names])
 
 
-def _apart(training: Photos, held: Photos) -> tuple[Photos, Photos]:
+def _without_overlap(training: Photos, held: Photos) -> tuple[Photos, Photos]:
     """A photo that is in both leaves training, unless that would cost it over half of its own."""
-    twins = _twins(training, held)
-    if not twins:
+    duplicates = _duplicates(training, held)
+    if not duplicates:
         return training, held
-    if 2 * len(twins) > len(training.names):
-        return training, _without(held, set(twins.values()))
-    name_left_out(training.root, "copies of validation photos", twins)
-    return _without(training, set(twins)), held
+    if 2 * len(duplicates) > len(training.names):
+        return training, _without(held, set(duplicates.values()))
+    name_left_out(training.root, "copies of validation photos", duplicates)
+    return _without(training, set(duplicates)), held
 
 
 def _with_folder(photos: Photos, val: Photos, count: int) -> tuple[Photos, Photos]:
@@ -79,7 +79,8 @@ def _with_folder(photos: Photos, val: Photos, count: int) -> tuple[Photos, Photo
         return photos, Photos(val.root, [])
     training = Photos(photos.root, outside(photos.names, photos.root, val.root))
     candidates = outside(val.names, val.root, photos.root)
-    return _apart(training, Photos(val.root, hold_out(candidates, count)[1]))
+    _, chosen = hold_out(candidates, count)
+    return _without_overlap(training, Photos(val.root, chosen))
 
 
 def split(photos: Photos, val: Photos | None, count: int) -> tuple[Photos, Photos]:
@@ -94,7 +95,7 @@ def split(photos: Photos, val: Photos | None, count: int) -> tuple[Photos, Photo
             return training, held
         _log.warning("%s holds the training photos, so some of them are held out.", val.root)
     rest, chosen = hold_out(photos.names, min(count, max(1, len(photos.names) // 10)))
-    training, held = _apart(Photos(photos.root, rest), Photos(photos.root, chosen))
+    training, held = _without_overlap(Photos(photos.root, rest), Photos(photos.root, chosen))
     if training.names and held.names:
         return training, held
     _log.warning("There are too few different photos to hold any out; validating on training ones.")

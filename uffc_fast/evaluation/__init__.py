@@ -1,1 +1,1 @@
-"""Scoring inpainted pictures."""
+"""Scoring models on a folder: the cases, the ways to fill them, and the tables of their scores."""

@@ -48,8 +48,9 @@ def check_kinds(kinds: Sequence[str]) -> None:
 
 def seeded_mask(kind: str, name: str, shape: Sequence[int], seed: int) -> np.ndarray:
     """A mask of `kind` for a photo of `shape`. It depends on `seed` and the photo's `name`."""
-    rng = np.random.default_rng([seed, *(zlib.crc32(os.fsencode(text)) for text in (kind, name))])
-    return random_mask("mixed" if kind == FULL else kind, rng, shape[0], shape[1])
+    hashes = [zlib.crc32(os.fsencode(text)) for text in (kind, name)]
+    rng = np.random.default_rng([seed, *hashes])
+    return random_mask("mixed" if kind == FULL else kind, rng, height=shape[0], width=shape[1])
 
 
 class Cases(abc.ABC):
@@ -97,7 +98,9 @@ class SeededCases(Cases):
 
     def __init__(self, folder: Path, kinds: Sequence[str], size: int, seed: int) -> None:
         super().__init__(folder, find_photos(folder))
-        self._kinds, self._size, self._seed = kinds, size, seed
+        self._kinds = kinds
+        self._size = size
+        self._seed = seed
 
     def of(self, name: str) -> Iterator[Case]:
         photos: dict[bool, np.ndarray | None] = {}
@@ -113,7 +116,8 @@ class SeededCases(Cases):
 
 
 def _names_under(folder: Path, paths: Collection[Path]) -> list[str]:
-    root, places = folder.resolve(), (path.parent.resolve() / path.name for path in paths)
+    root = folder.resolve()
+    places = (path.parent.resolve() / path.name for path in paths)
     return [place.relative_to(root).as_posix() for place in places if place.is_relative_to(root)]
 
 
@@ -148,11 +152,11 @@ class OwnCases(Cases):
     ) -> None:
         self.masks = _paired(folder, masks, results)
         super().__init__(folder, list(self.masks))
-        self._rules = Inpainter(None, invert=invert, large_hole=large_hole)
+        self._inpainter = Inpainter(None, invert=invert, large_hole=large_hole)
 
     def _hole(self, mask: Path, photo: Photo) -> np.ndarray | None:
         try:
-            hole = read_hole(mask, photo, invert=self._rules.invert)
+            hole = read_hole(mask, photo, invert=self._inpainter.invert)
         except InputError as error:
             self._skip(mask, error)
             return None
@@ -160,7 +164,7 @@ class OwnCases(Cases):
             self._skip(mask, f"{mask} is {'all hole' if hole.any() else 'empty'}")
             return None
         try:
-            return self._rules.settle(photo, hole)
+            return self._inpainter.settle(photo, hole)
         except InputError as error:  # skipping it would leave a mean over the easier holes
             raise InputError(f"{mask}: {error}") from error
 

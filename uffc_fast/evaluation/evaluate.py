@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -15,8 +15,8 @@ from uffc_fast.data.pictures.sheets import with_hole, write_sheet
 from uffc_fast.errors import InputError
 from uffc_fast.evaluation import sheet as sheets
 from uffc_fast.evaluation.cases import FULL, TABLES, Cases, OwnCases, SeededCases, check_kinds
-from uffc_fast.evaluation.methods import Contender, Method, method
-from uffc_fast.evaluation.scorer import METRICS, Scorer
+from uffc_fast.evaluation.methods import Method, Scorable, method
+from uffc_fast.evaluation.scorer import METRICS, Row, Scorer
 from uffc_fast.hardware import announce, pick_device
 from uffc_fast.models.config import MAX_SIDE, MIN_SIDE
 from uffc_fast.models.generator import Generator
@@ -27,7 +27,18 @@ Place = str | os.PathLike[str]
 _SIZE = 256  # of the crops, where no model has one
 
 
-def _refuse_idle(reason: str, **options: object) -> None:
+class Report(TypedDict):
+    """What `evaluate` returns, and `uffc evaluate --json` writes."""
+
+    format_version: int
+    size: int | None  # of the crops; None if only whole photos were scored
+    seed: int
+    skipped: int  # files that could not be scored
+    tables: dict[str, dict[str, Row]]  # by model, and then by kind of mask
+    notes: list[str]
+
+
+def _refuse_unused(reason: str, **options: object) -> None:
     for name, given in options.items():
         if given is not None and given is not False:
             raise InputError(f"{name} has no effect {reason}; leave it out")
@@ -70,7 +81,7 @@ def _score(
 @torch.no_grad()
 def evaluate(
     folder: Place,
-    models: Mapping[str, Contender],
+    models: Mapping[str, Scorable],
     *,
     kinds: Sequence[str] | None = None,
     size: int | None = None,
@@ -85,29 +96,43 @@ def evaluate(
     precision: str | None = None,
     device: str | None = None,
     sheet: Place | None = None,
-) -> dict[str, Any]:
-    """Score each of `models` on the photos in `folder`, or on `limit` of them.
+) -> Report:
+    """Score models, or other tools' results, on the same photos and masks.
 
-    Each is a generator, a function from a photo and its hole to the result, or the `Path` of
-    another tool's results for `masks`. Generators run on `device` in `precision`, and are left as
-    and where they are.
+    Args:
+        folder: the photos.
+        models: by the labels of their tables. Each is a generator, which is left as and where it
+            is; a function from a photo and its hole to the result; or the `Path` of another tool's
+            results for `masks`.
+        kinds: of random mask; by default those of both papers' tables.
+        size: of the crops; by default the smallest that any of the generators was trained at.
+        seed: of the random masks.
+        masks: the user's own, in place of random ones: a folder, or one file for all photos.
+        invert: in `masks`, black is the hole.
+        large_hole: in `masks`, holes of over 80 % are meant.
+        limit: the most photos to score.
+        scores: the metrics; by default all.
+        lpips: the weights for LPIPS.
+        inception: the weights for FID and U-IDS.
+        precision: that the generators run in.
+        device: that the generators and the metrics run on.
+        sheet: where to write a contact sheet.
 
-    Holes are of `kinds`, drawn from `seed` on crops of `size`. Or they are `masks`, a folder or
-    one file, for which `invert` and `large_hole` are as for `inpaint`. `scores` names the metrics,
-    by default all, and `lpips` and `inception` their weights. `sheet` is where to write a contact
-    sheet.
+    Returns:
+        `report["tables"][model][kind][metric]`, and notes on those figures.
 
-    Returns a report with `report["tables"][model][kind][metric]`, and notes on those figures.
-    Raises `InputError` for an option that is wrong or has no effect, a missing mask or result, a
-    `sheet` that may not be written, and if nothing can be scored.
+    Raises:
+        InputError: an option is wrong or has no effect, a mask or a result is missing, `sheet` may
+            not be written, or nothing can be scored.
     """
-    folder, where = Path(folder), pick_device(device)
+    folder = Path(folder)
+    where = pick_device(device)
     generators = [given for given in models.values() if isinstance(given, Generator)]
     results = [given for given in models.values() if isinstance(given, Path)]
     if not models:
         raise InputError("nothing to score: give a model or a folder of results")
     if not generators:
-        _refuse_idle("without a model", precision=precision)
+        _refuse_unused("without a model", precision=precision)
     if limit is not None and limit < 1:
         raise InputError(f"limit must be 1 or more, not {limit}")
     if sheet is not None:
@@ -116,24 +141,24 @@ def evaluate(
 
     cases: Cases
     if masks is None:
-        _refuse_idle("without masks", invert=invert, large_hole=large_hole)
+        _refuse_unused("without masks", invert=invert, large_hole=large_hole)
         kinds = list(dict.fromkeys(kinds or TABLES))
         check_kinds(kinds)
         if kinds == [FULL]:
-            _refuse_idle(f"on {FULL} photos", size=size)
+            _refuse_unused(f"on {FULL} photos", size=size)
         crop_size = _crop_size(size, generators)
         size = None if kinds == [FULL] else crop_size
         cases = SeededCases(folder, kinds, crop_size, seed or 0)
     else:
-        _refuse_idle("with masks of your own", kinds=kinds, size=size, seed=seed)
-        cases = OwnCases(folder, Path(masks), results, invert, large_hole)
+        _refuse_unused("with masks of your own", kinds=kinds, size=size, seed=seed)
+        cases = OwnCases(folder, Path(masks), results, invert=invert, large_hole=large_hole)
     if limit:
-        cases.names = hold_out(cases.names, limit)[1]
+        _, cases.names = hold_out(cases.names, limit)
 
     announce(where)
     methods = {label: method(given, cases, where, precision) for label, given in models.items()}
     scorer = Scorer(scores or METRICS, lpips, inception, where)
-    rows = _score(cases, methods, scorer, 0 if sheet is None else sheets.ROWS)
+    rows = _score(cases, methods, scorer, sheet_rows=0 if sheet is None else sheets.ROWS)
     reasons = list(cases.skipped.values())
     if not (tables := scorer.tables()):
         cause = f"; for one, {reasons[0]}" if reasons else ""

@@ -45,10 +45,17 @@ def write_masks(
 ) -> int:
     """Write masks of `kind` into `out`, in LaMa's layout, and return how many.
 
-    There is one for each of `photos`, and with `size` its crop too. Without photos there are
-    `count`, by default 100. `overwrite` allows a folder that is not empty.
+    Args:
+        out: a new or empty folder.
+        kind: of mask.
+        photos: a folder, whose photos get one mask each.
+        size: the masks' side. With `photos`, their crops at that size are written too.
+        count: how many, without `photos`; by default 100.
+        seed: as for `evaluate`.
+        overwrite: allow a folder that is not empty.
 
-    Raises `InputError` if any file may not be written, or no photo can be read.
+    Raises:
+        InputError: a file may not be written, or no photo can be read.
     """
     check_kinds([kind])
     if photos and count is not None:

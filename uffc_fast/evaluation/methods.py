@@ -16,7 +16,7 @@ from uffc_fast.models.generator import Generator
 
 Method = Callable[[Case], np.ndarray]
 Filler = Callable[[np.ndarray, np.ndarray], np.ndarray]  # uint8 photo and boolean hole -> result
-Contender = Generator | Path | Filler
+Scorable = Generator | Path | Filler
 
 
 def _on_device(model: Generator, device: torch.device) -> Generator:
@@ -53,7 +53,7 @@ def _of_function(fill: Filler) -> Method:
     return run
 
 
-def method(given: Contender, cases: Cases, device: torch.device, precision: str | None) -> Method:
+def method(given: Scorable, cases: Cases, device: torch.device, precision: str | None) -> Method:
     """How `given` fills `cases`. A generator runs on `device`, in `precision`.
 
     Raises `InputError` for anything but a generator, a function, or a folder with every result.

@@ -18,6 +18,8 @@ Row = dict[str, float | None]
 
 
 class _Cell:
+    """The scores so far of one method, on one kind of mask."""
+
     def __init__(self) -> None:
         self.pairs = 0
         self.values: dict[str, list[float]] = collections.defaultdict(list)
@@ -58,7 +60,8 @@ class Scorer:
             self._measures[network.label] = network
         self._inception = Inception(inception).to(device) if "fid" in names else None
         self._cells: dict[str, dict[str, _Cell]] = collections.defaultdict(dict)
-        self._last: tuple[weakref.ref[np.ndarray], Tensor] | None = None  # cases share a photo
+        self._last_photo: weakref.ref[np.ndarray] | None = None
+        self._last_features = torch.empty(0)
 
     def _tensor(self, pixels: np.ndarray) -> Tensor:
         """Still as bytes: a large photo is turned into floats a tile at a time."""
@@ -73,10 +76,16 @@ class Scorer:
         for name, measure in self._measures.items():
             cell.values[name].append(float(measure(y, t)))
         if self._inception is not None:
-            if self._last is None or self._last[0]() is not photo:
-                self._last = weakref.ref(photo), self._inception(t).cpu()
-            cell.real.append(self._last[1])
+            cell.real.append(self._real_features(photo, t))
             cell.fake.append(self._inception(y).cpu())
+
+    def _real_features(self, photo: np.ndarray, pixels: Tensor) -> Tensor:
+        """Worked out once for the cases that share a photo, which come in a row."""
+        assert self._inception is not None
+        if self._last_photo is None or self._last_photo() is not photo:
+            self._last_features = self._inception(pixels).cpu()
+            self._last_photo = weakref.ref(photo)
+        return self._last_features
 
     def tables(self) -> dict[str, dict[str, Row]]:
         """The means so far, by method, kind of mask and metric."""

@@ -39,7 +39,8 @@ def declare_derived(figures: Path | None, outputs: Outputs) -> Path:
     If a file is there that may not be replaced, the name gets a number. Raises `InputError` if the
     folder cannot be written in.
     """
-    first = sheet = figures.with_suffix(".jpg") if figures else Path("evaluation.jpg")
+    first = figures.with_suffix(".jpg") if figures else Path("evaluation.jpg")
+    sheet = first
     numbers = itertools.count(2)
     try:
         outputs.derived(first)

@@ -11,6 +11,11 @@ from uffc_fast.metrics.networks import extra
 ENOUGH_PAIRS = 2048  # the features' dimension
 
 
+def _covariance_factor(features: Tensor) -> Tensor:
+    centred = (features - features.mean(0)) / (len(features) - 1) ** 0.5
+    return torch.linalg.qr(centred, mode="r").R
+
+
 def fid(real: Tensor, fake: Tensor) -> float:
     """Heusel et al. (2017), in float64.
 
@@ -18,17 +23,16 @@ def fid(real: Tensor, fake: Tensor) -> float:
     values of AB'. That stays exact with fewer samples than dimensions.
     """
     real, fake = real.double(), fake.double()
-    a, b = (
-        torch.linalg.qr((x - x.mean(0)) / (len(x) - 1) ** 0.5, mode="r").R for x in (real, fake)
-    )
-    spread = a.square().sum() + b.square().sum() - 2 * torch.linalg.svdvals(a @ b.T).sum()
-    return max(0.0, float((real.mean(0) - fake.mean(0)).square().sum() + spread))
+    a, b = _covariance_factor(real), _covariance_factor(fake)
+    of_means = (real.mean(0) - fake.mean(0)).square().sum()
+    of_covariances = a.square().sum() + b.square().sum() - 2 * torch.linalg.svdvals(a @ b.T).sum()
+    return max(0.0, float(of_means + of_covariances))
 
 
 def u_ids(real: Tensor, fake: Tensor) -> float:
     """Zhao et al. (ICLR 2021): the share that a linear SVM fitted to both sets gets wrong."""
-    features, labels = torch.cat((real, fake)).numpy(), np.repeat([1, 0], [len(real), len(fake)])
+    features = torch.cat((real, fake)).numpy()
+    labels = np.repeat([1, 0], [len(real), len(fake)])
     with warnings.catch_warnings(action="ignore"):
-        return 1 - extra("sklearn.svm").LinearSVC(dual=False).fit(features, labels).score(
-            features, labels
-        )
+        svm = extra("sklearn.svm").LinearSVC(dual=False).fit(features, labels)
+        return 1 - svm.score(features, labels)

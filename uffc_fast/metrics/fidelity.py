@@ -17,8 +17,12 @@ _WINDOW = 11
 
 def _mean(maps: Iterable[Tensor]) -> Tensor:
     """For each image, over all the values in the [B, C, h, w] `maps` of its tiles."""
-    sums, counts = zip(*((part.sum((1, 2, 3)), part[0].numel()) for part in maps), strict=True)
-    return torch.stack(sums).sum(0) / sum(counts)
+    sums = []
+    count = 0
+    for part in maps:
+        sums.append(part.sum((1, 2, 3)))
+        count += part[0].numel()
+    return torch.stack(sums).sum(0) / count
 
 
 def psnr(y: Tensor, t: Tensor) -> Tensor:

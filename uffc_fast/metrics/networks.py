@@ -22,6 +22,7 @@ _log = logging.getLogger("uffc_fast")
 VGG = "timm/vgg16.tv_in1k"  # torchvision's weights, which LPIPS was calibrated on
 OTHER_INCEPTION = "timm/inception_v3.tv_in1k"
 _FID_CLASSES = 1008
+_TAPS = {"alex": (1, 4, 7, 9, 11), "vgg": (3, 8, 15, 22, 29)}  # the layers that LPIPS compares
 _STRIP = 64  # rows of features that are compared at once
 
 
@@ -42,7 +43,7 @@ def _load(module: nn.Module, state: tensors.State, source: object) -> None:
     module.load_state_dict(state, strict=False)
 
 
-def _unit(features: Tensor) -> Tensor:
+def _unit_length(features: Tensor) -> Tensor:
     return features / (features.square().sum(1, keepdim=True).sqrt() + 1e-10)
 
 
@@ -54,17 +55,19 @@ class Lpips(nn.Module):
 
     def __init__(self, source: str = VGG) -> None:
         super().__init__()
-        models, package = extra("torchvision.models"), extra("lpips").__file__
-        state = tensors.under(tensors.read(locate(source))[0], "features.")
-        alex = "0.weight" in state and state["0.weight"].shape[-1] == 11
-        name, self._taps = ("alex", (1, 4, 7, 9, 11)) if alex else ("vgg", (3, 8, 15, 22, 29))
+        models = extra("torchvision.models")
+        package = Path(str(extra("lpips").__file__)).parent
+        whole_state, _ = tensors.read(locate(source))
+        state = tensors.under(whole_state, "features.")
+        is_alexnet = "0.weight" in state and state["0.weight"].shape[-1] == 11
+        name = "alex" if is_alexnet else "vgg"
+        self._taps = _TAPS[name]
         with torch.device("meta"):
-            self.layers = (models.alexnet() if alex else models.vgg16()).features[
-                : self._taps[-1] + 1
-            ]
+            classifier = models.alexnet() if is_alexnet else models.vgg16()
+        self.layers = classifier.features[: max(self._taps) + 1]
         tensors.fill(self.layers, state, source)
         self.layers.to(memory_format=torch.channels_last)
-        heads = tensors.read(Path(str(package)).parent / "weights" / "v0.1" / f"{name}.pth")[0]
+        heads, _ = tensors.read(package / "weights" / "v0.1" / f"{name}.pth")
         self.heads = nn.ParameterList(heads[f"lin{i}.model.1.weight"] for i in range(5))
         self.shift = nn.Buffer(torch.tensor([-0.030, -0.088, -0.188]).view(3, 1, 1))
         self.spread = nn.Buffer(torch.tensor([0.458, 0.448, 0.450]).view(3, 1, 1))
@@ -84,7 +87,9 @@ class Lpips(nn.Module):
             return total
         for head, a, b in zip(self.heads, self._features(y), self._features(t), strict=True):
             strips = zip(a.split(_STRIP, 2), b.split(_STRIP, 2), strict=True)
-            errors = sum((_unit(p) - _unit(q)).square().sum((2, 3)) for p, q in strips)
+            errors = sum(
+                (_unit_length(p) - _unit_length(q)).square().sum((2, 3)) for p, q in strips
+            )
             total += (errors * head.flatten()).sum(1) / a[0, 0].numel()
         return total
 
@@ -103,7 +108,7 @@ class Inception(nn.Module):
         super().__init__()
         fidelity = extra("torch_fidelity.feature_extractor_inceptionv3")
         path = locate(source) if source else self._fetch(fidelity.URL_INCEPTION_V3)
-        state = tensors.read(path)[0]
+        state, _ = tensors.read(path)
         self.standard = len(state.get("fc.bias", ())) == _FID_CLASSES
         if self.standard:
             # Its constructor would load the file by itself, so it gets a checked copy.
@@ -133,7 +138,9 @@ class Inception(nn.Module):
             _log.warning(
                 "The standard FID weights could not be fetched (%s), so %s stands in. For a "
                 "comparable FID, download %s and give it as --inception.",
-                *(error, OTHER_INCEPTION, url),
+                error,
+                OTHER_INCEPTION,
+                url,
             )
             return locate(OTHER_INCEPTION)
         return path

@@ -48,19 +48,27 @@ def _masks(config: TrainConfig) -> OwnMasks | str:
 
 
 class Feed:
-    """A run's photos and masks. `unreadable` collects the files that had to be skipped."""
+    """A run's photos and masks. Making one only lists them, and takes little memory.
+
+    Args:
+        folder: the photos. Some are held out, unless `config.val` names others.
+        out: the run's folder, whose previews are not taken for photos.
+        config: the run's settings.
+
+    Attributes:
+        unreadable: the files that have had to be skipped.
+
+    Raises:
+        InputError: there are no photos or masks that can be read.
+    """
 
     def __init__(self, folder: Path, out: Path, config: TrainConfig) -> None:
-        """List the photos under `folder`, for the run in `out`. This takes little memory.
-
-        Raises `InputError` if there are no photos or masks that can be read.
-        """
         self.config = config
         self.unreadable: set[str] = set()
         val = _photos(Path(config.val), out, config) if config.val else None
         training, held = split(_photos(folder, out, config), val, config.val_images)
-        self.photos = Files(*training)
-        self._held = Files(*held)
+        self.photos = Files(training.root, training.names)
+        self._held_out = Files(held.root, held.names)
         size_at = functools.partial(
             dynamic_size, largest=config.size, smallest=config.min_size, cycle=config.size_cycle
         )
@@ -77,28 +85,30 @@ class Feed:
         # One small crop, since nobody has yet said that a whole batch fits in memory.
         probe = replace(self.batches, size_at=lambda _: min(config.size, _LARGEST_PROBE), batch=1)
         self._unpack(probe[0])
-        if distributed.rank() == 0 and (note := enlargement(*training, config.size)):
+        if distributed.rank() == 0 and (
+            note := enlargement(training.root, training.names, config.size)
+        ):
             _log.warning("%s", note)
 
     def held_out_fingerprint(self) -> int:
         """Of the validation photos' bytes and the mask files' names, wherever the folders are."""
         masks = self.batches.masks
         total = 0 if isinstance(masks, str) else masks.files.fingerprint
-        for index in range(len(self._held)):
+        for index in range(len(self._held_out)):
             try:
-                with self._held[index].open("rb") as file:
+                with self._held_out[index].open("rb") as file:
                     total = zlib.crc32(file.read(1 << 20), total)
             except OSError:
                 continue  # it is named when it is first cropped
         return total
 
     def _unpack(self, item: tuple[Batch | InputError, dict[str, str]]) -> Batch:
-        batch, faults = item
+        batch, errors = item
         if isinstance(batch, InputError):
             raise batch
-        for path in sorted(faults.keys() - self.unreadable):
-            _log.warning("Skipping: %s", faults[path])
-        self.unreadable.update(faults)
+        for path in sorted(errors.keys() - self.unreadable):
+            _log.warning("Skipping: %s", errors[path])
+        self.unreadable.update(errors)
         return batch
 
     def _workers(self, device: torch.device) -> int:
@@ -113,17 +123,20 @@ class Feed:
         return min(8, cores, max(1, _READ_AHEAD_BYTES // batch_bytes))
 
     def training(self, start: int, device: torch.device) -> Generator[Batch, None, None]:
-        """The batches from step `start` on.
+        """The batches from step `start` on, in memory that `device` copies from without a wait.
 
         Threads read ahead, since the decoders release the interpreter's lock. Processes would need
         shared memory, which containers ration, and a guarded main module where they are spawned.
+
+        Raises:
+            InputError: a folder has vanished, or none of its files can be read.
         """
         workers = self._workers(device)
         steps = range(start, self.config.steps)
         if not workers:
             yield from (self._unpack(self.batches[step]) for step in steps)
             return
-        pool = ThreadPoolExecutor(workers, "loader")
+        pool = ThreadPoolExecutor(workers, thread_name_prefix="loader")
         try:
             coming = (pool.submit(self.batches.__getitem__, step) for step in steps)
             queue = collections.deque(itertools.islice(coming, workers))
@@ -138,22 +151,30 @@ class Feed:
         """A function that reads the validation set anew, so that it takes no memory in between.
 
         It has one image a batch, cropped as in training but always alike, and not recoloured.
+
+        Raises:
+            InputError: none of the photos in `config.val` can be read.
         """
         plain = Augmentation(self.config.augment.scale, flip=False, colour=0)
-        count = max(len(self._held), min(8, self.config.val_images))
+        count = max(len(self._held_out), min(8, self.config.val_images))
 
         def crops(files: Files) -> Iterator[Batch]:
             source = PhotoBatches(
-                files, self.batches.masks, plain, lambda _: self.config.size, 1, _VALIDATION_SEED
+                photos=files,
+                masks=self.batches.masks,
+                augmentation=plain,
+                size_at=lambda _: self.config.size,
+                batch=1,
+                seed=_VALIDATION_SEED,
             )
             return (self._unpack(source[i]) for i in range(count))
 
         try:
-            next(crops(self._held))
+            next(crops(self._held_out))
         except InputError as error:
             if self.config.val:
                 raise
-            self.unreadable.update(str(self._held[i]) for i in range(len(self._held)))
+            self.unreadable.update(str(self._held_out[i]) for i in range(len(self._held_out)))
             _log.warning("Validating on training photos: of those held out, %s", error)
             return functools.partial(crops, self.photos)
-        return functools.partial(crops, self._held)
+        return functools.partial(crops, self._held_out)

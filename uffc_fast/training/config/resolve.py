@@ -4,22 +4,21 @@ import logging
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
 from uffc_fast.models.config import PRESETS, ModelConfig
-from uffc_fast.settings import dotted, read_yaml, updated
+from uffc_fast.settings import Value, dotted, read_yaml, updated
 from uffc_fast.training.config import presets
 from uffc_fast.training.config.schedule import scheduled
 from uffc_fast.training.config.schema import TrainConfig
 
 _log = logging.getLogger("uffc_fast")
 
-# What the user set, as dotted keys. Each value has the type of its setting.
-Given = Mapping[str, Any]
+# What the user set, as dotted keys.
+Given = Mapping[str, Value]
 
 CONFIG_VERSION = 2  # in version 1, which is read as it stands, no schedule is null
 _DERIVED = ("size", "precision")  # of the model, from the run's own
@@ -32,7 +31,7 @@ _SMALLEST_NORM_BATCH = 4
 
 def requested(
     preset: str | None, file: str | Path | None, overrides: Mapping[str, object]
-) -> dict[str, Any]:
+) -> dict[str, Value]:
     """What the user set, as dotted keys with typed values.
 
     Args:
