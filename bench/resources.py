@@ -31,8 +31,7 @@ from uffc_fast.models.units import FourierUnit
 from uffc_fast.ops import backends
 from uffc_fast.ops.backends import availability
 from uffc_fast.ops.backends import kernels as kernel_primitives
-from uffc_fast.ops.backends.protocol import Geometry
-from uffc_fast.ops.backends.torch import TORCH
+from uffc_fast.ops.backends.protocol import Epilogue, Geometry
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that a block may have
 FAULTY, INCOMPLETE = 1, 3
@@ -114,20 +113,21 @@ def compiling(architecture: int) -> Iterator[dict[str, CompiledKernel]]:
         kernel = run(self, *args, **kwargs | {"warmup": True})
         compiled[kernel.hash] = kernel
 
+    library = kernel_primitives._CUDNN
     availability.load.cache_clear()  # its primitives are made for one architecture
     with (
         mock.patch.object(triton.JITFunction, "run", only_compile),
         mock.patch.object(availability, "why_unavailable", return_value=None),
         mock.patch.object(availability, "capability", return_value=architecture),
-        mock.patch.object(TORCH, "convolve", _shapes_only(TORCH.convolve)),
-        mock.patch.object(TORCH, "convolve_backward", _shapes_only(TORCH.convolve_backward)),
+        mock.patch.object(library, "product", _shapes_only(library.product)),
+        mock.patch.object(library, "product_backward", _shapes_only(library.product_backward)),
         uf.use_backend("triton"),
     ):
         yield compiled
 
 
 def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int = 32) -> None:
-    """Launch every kernel: each unit forward and backward, and the ReLU that keeps only signs."""
+    """Launch every kernel: each unit forward and backward, and the fullest epilogues."""
     for unit in (
         uf.UnbiasedFourierUnit(192),
         uf.UnbiasedFourierUnit(192, range_kernel=1),
@@ -135,10 +135,17 @@ def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int
     ):
         x = torch.zeros(batch, 192, height, width, dtype=dtype, requires_grad=True)
         unit(x).sum().backward()
-    x = torch.zeros(batch, height, width, 8, dtype=dtype)
+    x = torch.zeros(batch, height, width, 128, dtype=dtype)
+    weight, bias = torch.zeros(128, 128, 3, 3, dtype=dtype), torch.zeros(128, dtype=dtype)
     kernels = backends.primitives(x, "triton")
-    _, signs = kernels.relu_signs(x, residual=x)
+    zero_padded = Geometry(dilation=2, zero_padded=True)
+    _, signs = kernels.convolve_with_signs(x, weight, zero_padded, Epilogue(bias, x, relu=True))
+    kernels.convolve(x, weight, None, zero_padded, Epilogue(addend=x, gate=signs))
+    kernels.convolve(x, weight, None, Geometry(), Epilogue(bias, x, relu=True, residual=x))
     kernels.gate(x, signs)
+    strided = Geometry(stride=2)
+    halved = kernels.convolve(x, weight, None, strided, Epilogue(bias, relu=True))
+    kernels.convolve_backward(halved, x, weight, None, strided, Epilogue(addend=x))
 
 
 def _dilated_convolution(dtype: torch.dtype) -> None:
@@ -148,7 +155,7 @@ def _dilated_convolution(dtype: torch.dtype) -> None:
     geometry = Geometry(dilation=2, rolled=True)
     kernels = backends.primitives(x, "triton")
     kernels.convolve(x, weight, position, geometry)
-    kernels.convolve_backward(x, x, weight, position, geometry, gated=True)
+    kernels.convolve_backward(x, x, weight, position, geometry, Epilogue(gate=x))
 
 
 def triton_usage(architecture: int, all_types: bool) -> Iterator[Usage]:

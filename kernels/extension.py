@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uffc_fast.kernels.problem import Problem
+from uffc_fast.kernels.epilogue import apply
+from uffc_fast.kernels.problem import Epilogue, Problem
 
 _TILE = 128  # the side of the large tile
 
@@ -28,8 +29,16 @@ def _tiles(rows: int, columns: int) -> int:
     return -(-rows // _TILE) * -(-columns // _TILE)
 
 
+def _is_fused(epilogue: Epilogue) -> bool:
+    """The kernels do a ReLU, and the gate of a ReLU's output. All else takes a pass of its own."""
+    by_bits = epilogue.gate is not None and not epilogue.gate.is_floating_point()
+    return epilogue._replace(relu=False, gate=None).is_empty and not by_bits
+
+
 class ExtensionProducts:
     """`Products` in CUDA, from the built `module`."""
+
+    pads_with_zeros = False
 
     def __init__(self, module: ModuleType) -> None:
         self._module = module
@@ -54,15 +63,16 @@ class ExtensionProducts:
         x: Tensor,
         packed: Tensor,
         problem: Problem,
+        epilogue: Epilogue,
         *,
         position: Tensor | None = None,
         weight: Tensor | None = None,
-        relu: bool = False,
-        gate: Tensor | None = None,
+        signs: Tensor | None = None,
         adjoint: bool = False,
     ) -> Tensor:
         outputs, _, inputs = packed.shape
         out = x.new_empty(problem.batch, problem.height, problem.width, outputs)
+        fused = signs is None and _is_fused(epilogue)
         # Named, so that the copies live until the launch.
         x, packed = _aligned(x), _aligned(packed)
         if position is not None and weight is not None:
@@ -75,14 +85,14 @@ class ExtensionProducts:
             out=out.data_ptr(),
             position=_address(position),
             weight=_address(weight),
-            gate=_address(gate),
+            gate=_address(epilogue.gate if fused else None),
             n=outputs,
             true_k=inputs,
-            relu=relu,
+            relu=epilogue.relu and fused,
             adjoint=adjoint,
             large_tiles=problem.takes_large_tiles(_tiles(problem.positions, outputs)),
         )
-        return out
+        return out if fused else apply(out, epilogue, out, signs)
 
     def weight_product(self, grad: Tensor, x: Tensor, problem: Problem) -> Tensor:
         outputs, inputs = grad.shape[-1], x.shape[-1]

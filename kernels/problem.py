@@ -7,6 +7,26 @@ from torch import Tensor
 TILINGS = ("large", "small")
 
 
+class Epilogue(NamedTuple):
+    """What is done to a convolution's result before it is stored, in this order.
+
+    *Sign bits* say where an image is positive: eight elements a byte, lowest bit first. An image
+    that has them has a multiple of 8 channels.
+    """
+
+    bias: Tensor | None = None  # [N]
+    addend: Tensor | None = None  # an image with any strides, such as another convolution's
+    relu: bool = False
+    residual: Tensor | None = None  # an image, added after the ReLU
+    gate: Tensor | None = None  # a ReLU's output or its sign bits: the result is 0 where that is
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it leaves the result as it is."""
+        tensors = (self.bias, self.addend, self.residual, self.gate)
+        return not self.relu and all(tensor is None for tensor in tensors)
+
+
 class Problem(NamedTuple):
     """A same-size convolution over [batch, height, width, channels]."""
 
@@ -15,6 +35,7 @@ class Problem(NamedTuple):
     width: int
     roll: int  # rows
     pad: int  # 0 for a 1x1 kernel; for a 3x3 one, its dilation
+    zero_padded: bool  # or else reflected
     tf32: bool
     processors: int  # of the card
     tiling: str | None = None  # one of TILINGS; by default the large one, if that fills the card
@@ -41,16 +62,18 @@ class Problem(NamedTuple):
 class Products(Protocol):
     """A convolution's three products, from K input channels to N output channels."""
 
+    pads_with_zeros: bool  # whether it takes such a `Problem`
+
     def gather_product(
         self,
         x: Tensor,
         packed: Tensor,
         problem: Problem,
+        epilogue: Epilogue,
         *,
         position: Tensor | None = None,
         weight: Tensor | None = None,
-        relu: bool = False,
-        gate: Tensor | None = None,
+        signs: Tensor | None = None,
         adjoint: bool = False,
     ) -> Tensor:
         """out[p, n] = sum over taps t and channels k of x[source(p, t), k] * packed[n, t, k].
@@ -60,8 +83,8 @@ class Products(Protocol):
             packed: [N, taps, K], from `operands.pack`.
             position: an [H, W] map, as one more channel of `x`.
             weight: [N, taps, K + 1], whose last channel is the map's.
-            relu: whether the result goes through a ReLU.
-            gate: the result is zeroed where this is not positive.
+            epilogue: what is done to the sum.
+            signs: filled with the result's sign bits.
             adjoint: whether this is the input's gradient.
         """
 

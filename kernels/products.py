@@ -13,9 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from uffc_fast.kernels.epilogue import arguments, store_with_epilogue
 from uffc_fast.kernels.indexing import reader, source
 from uffc_fast.kernels.launch import device_function, kernel, tile
-from uffc_fast.kernels.problem import Problem
+from uffc_fast.kernels.problem import Epilogue, Problem
 
 
 @device_function
@@ -37,10 +38,17 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl
 
 @device_function
 def _three_taps(
-    i: tl.tensor, size: int, roll: int, PAD: tl.constexpr, ADJOINT: tl.constexpr
+    i: tl.tensor,
+    size: int,
+    roll: int,
+    PAD: tl.constexpr,
+    ADJOINT: tl.constexpr,
+    ZERO_PADDED: tl.constexpr,
 ) -> tuple:
-    """What output `i` reads along one axis: backwards, in the middle and forwards."""
-    if ADJOINT:
+    """What output `i` reads along one axis: back, centre and forward; negative for none."""
+    if ZERO_PADDED:
+        return i - PAD, i, tl.where(i + PAD < size, i + PAD, -1)
+    elif ADJOINT:
         return (
             reader(i, -1, size, roll, PAD),
             reader(i, 0, size, roll, PAD),
@@ -57,6 +65,10 @@ def _gather_product(
     out: tl.tensor,
     position: tl.tensor,
     weight: tl.tensor,
+    signs: tl.tensor,
+    bias: tl.tensor,
+    addend: tl.tensor,
+    residual: tl.tensor,
     gate: tl.tensor,
     positions: int,
     height: int,
@@ -66,6 +78,8 @@ def _gather_product(
     N: tl.constexpr,
     PAD: tl.constexpr,
     ADJOINT: tl.constexpr,
+    ZERO_PADDED: tl.constexpr,
+    ADDEND_PITCH: tl.constexpr,
     RELU: tl.constexpr,
     TF32: tl.constexpr,
     BM: tl.constexpr,
@@ -78,12 +92,13 @@ def _gather_product(
     MARGIN: tl.constexpr = 2 * PAD if ADJOINT else 0
     # Neighbouring programs share their rows of `x`, which then come from L2.
     m = tl.program_id(0) // ACROSS * BM + tl.arange(0, BM)
-    n = tl.program_id(0) % ACROSS * BN + tl.arange(0, BN)
+    first_n = tl.program_id(0) % ACROSS * BN
+    n = first_n + tl.arange(0, BN)
     safe_m, safe_n = tl.minimum(m, positions - 1), tl.minimum(n, N - 1)
     line, column = safe_m // width, safe_m % width
     first_row, row = line // height * (height + MARGIN), line % height
-    above, level, below = _three_taps(row, height, roll, PAD, ADJOINT)
-    left, middle, right = _three_taps(column, width, 0, PAD, ADJOINT)
+    above, level, below = _three_taps(row, height, roll, PAD, ADJOINT, ZERO_PADDED)
+    left, middle, right = _three_taps(column, width, 0, PAD, ADJOINT, ZERO_PADDED)
 
     total = tl.zeros((BM, BN), tl.float32)
     for step in range(TAPS * STEPS):
@@ -93,7 +108,7 @@ def _gather_product(
         c = tl.where(tap % 3 == 0, left, tl.where(tap % 3 == 1, middle, right))
         rows = x + ((first_row + r) * (width + MARGIN) + c).to(tl.int64)[:, None] * K + k[None, :]
         columns = packed + (safe_n[None, :] * TAPS + tap) * K + k[:, None]
-        if ADJOINT:
+        if ADJOINT or ZERO_PADDED:
             a = tl.load(rows, ((r | c) >= 0)[:, None] & (k < K)[None, :], other=0.0)
         else:
             a = tl.load(rows, (k < K)[None, :], other=0.0)
@@ -110,15 +125,23 @@ def _gather_product(
         total = _dot(
             map_taps.to(tl.float32).to(kind), map_weights.to(tl.float32).to(kind), total, TF32
         )
-    at = m.to(tl.int64)[:, None] * N + n[None, :]
-    inside = (m < positions)[:, None] & (n < N)[None, :]
-    if RELU:
-        total = tl.where(total < 0, 0.0, total)
-    result = total.to(out.dtype.element_ty)
-    if gate is not None:
-        shut = tl.load(gate + at, inside, other=0.0).to(tl.float32) <= 0
-        result = tl.where(shut, tl.zeros_like(result), result)
-    tl.store(out + at, result, inside)
+    store_with_epilogue(
+        total,
+        m,
+        first_n,
+        positions,
+        out,
+        signs,
+        bias,
+        addend,
+        residual,
+        gate,
+        N,
+        ADDEND_PITCH,
+        RELU,
+        BM,
+        BN,
+    )
 
 
 @kernel
@@ -194,6 +217,8 @@ def _large_and_small_tiles(dtype: torch.dtype, tf32: bool) -> tuple[_Tiles, _Til
 class TritonProducts:
     """`Products` in Triton."""
 
+    pads_with_zeros = True
+
     def __init__(self) -> None:
         self._both_tilings_compiled: set[tuple[object, ...]] = set()
 
@@ -202,22 +227,26 @@ class TritonProducts:
         x: Tensor,
         packed: Tensor,
         problem: Problem,
+        epilogue: Epilogue,
         *,
         position: Tensor | None = None,
         weight: Tensor | None = None,
-        relu: bool = False,
-        gate: Tensor | None = None,
+        signs: Tensor | None = None,
         adjoint: bool = False,
     ) -> Tensor:
         outputs, _, inputs = packed.shape
         out = x.new_empty(problem.batch, problem.height, problem.width, outputs)
-        constants = {
+        keywords = {
+            "position": position,
+            "weight": weight,
+            "signs": signs,
             "K": inputs,
             "N": outputs,
             "PAD": problem.pad,
             "ADJOINT": adjoint,
-            "RELU": relu,
+            "ZERO_PADDED": problem.zero_padded,
             "TF32": problem.tf32,
+            **arguments(epilogue),
         }
 
         def programs(tiles: _Tiles) -> int:
@@ -228,14 +257,11 @@ class TritonProducts:
                 x=x,
                 packed=packed,
                 out=out,
-                position=position,
-                weight=weight,
-                gate=gate,
                 positions=problem.positions,
                 height=problem.height,
                 width=problem.width,
                 roll=problem.roll,
-                **constants,
+                **keywords,
                 **tiles._asdict(),
             )
 
@@ -243,8 +269,8 @@ class TritonProducts:
         chosen, other = large.fitted(outputs, inputs), small.fitted(outputs, inputs)
         if not problem.takes_large_tiles(programs(chosen)):
             chosen, other = other, chosen
-        types = [t if t is None else t.dtype for t in (x, position, weight, gate)]
-        variant = (x.device, *constants.values(), *types)
+        constants = [k.dtype if isinstance(k, Tensor) else k for k in keywords.values()]
+        variant = (x.device, x.dtype, *constants)
         if problem.tiling is None and variant not in self._both_tilings_compiled:
             launch(other, 0)  # compile it now, not when another image size comes
             self._both_tilings_compiled.add(variant)

@@ -40,7 +40,8 @@ from uffc_fast.models.blocks import FourierBlock
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.priors import Priors
 from uffc_fast.ops import backends
-from uffc_fast.ops.backends.protocol import Geometry, NormParams
+from uffc_fast.ops.backends.protocol import Epilogue, Geometry, NormParams
+from uffc_fast.ops.backends.torch.epilogue import pack_signs
 
 PRIMITIVES = (
     "spectrum_and_range",
@@ -51,7 +52,7 @@ PRIMITIVES = (
     "convolve_backward",
     "batch_norm_relu",
     "norm_relu_backward",
-    "relu_signs",
+    "convolve_with_signs",
     "gate",
 )
 _BRANCH_GAIN = 0.1
@@ -72,18 +73,20 @@ def _arguments(name: str, shape: Shape, channels: int, dtype: torch.dtype) -> tu
     weight = _random(2 * channels, 3, 3, 2 * channels + 1).permute(0, 3, 1, 2) / 50
     convolution = (weight, _random(height, width // 2 + 1), Geometry(dilation=2, rolled=True))
     gain, bias, mean, var = _random(4, channels)
+    pointwise = _random(channels, channels, 1, 1).to(dtype) / channels
+    clear_of_the_kink = Epilogue(addend=8 * grad.sign() + grad, relu=True)
     norm = NormParams(weight=gain, bias=bias, mean=mean, var=var.abs() + 0.5, eps=1e-5)
     arguments: dict[str, tuple[Any, ...]] = {
         "spectrum_and_range": (x, dtype, 1.0),
         "skip_clip": (y, x, plain.spectrum_and_range(x, dtype, 1)[1], logit, 1.0, True),
         "skip_clip_backward": (grad, grad + x, logit, True),
         "spectrum_and_skip_backward": (y, grad, x, _random(batch, 2), logit),
-        "convolve": (y, *convolution, False),
-        "convolve_backward": (grad_y, y, *convolution, True, True),
+        "convolve": (y, *convolution),
+        "convolve_backward": (grad_y, y, *convolution, Epilogue(gate=y)),
         "batch_norm_relu": (x, norm.weight, norm.bias, norm.eps, grad),
         "norm_relu_backward": (grad, x, norm, True),
-        "relu_signs": (x, grad),
-        "gate": (grad, plain.relu_signs(x, None)[1]),
+        "convolve_with_signs": (x, pointwise, Geometry(), clear_of_the_kink),
+        "gate": (grad, pack_signs(x.relu())),
     }
     return arguments[name]
 

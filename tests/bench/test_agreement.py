@@ -94,7 +94,12 @@ def test_the_aggregations_gradient_is_checked(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "index"),
-    [("convolve_backward", 1), ("convolve_backward", 2), ("batch_norm_relu", 2), ("relu_signs", 1)],
+    [
+        ("convolve_backward", 1),
+        ("convolve_backward", 2),
+        ("batch_norm_relu", 2),
+        ("convolve_with_signs", 1),
+    ],
 )
 def test_a_primitives_later_results_are_checked(monkeypatch, name, index):
     wrong = _checker(name)

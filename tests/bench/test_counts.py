@@ -1,7 +1,6 @@
 """The counts that docs/cost.md states are promises, held to the digit."""
 
 import pytest
-import torch
 
 from bench import counts
 from bench.cost.tables import PAGE
@@ -51,11 +50,6 @@ def test_one_more_launch_is_caught(monkeypatch):
 
 def test_more_memory_is_caught(monkeypatch):
     """The generator keeps its ReLUs' outputs, and the ResNet its activations, as stock does."""
-    activation = batchnorm.Activation.__new__
-    monkeypatch.setattr(
-        batchnorm.Activation,
-        "__new__",
-        lambda cls, value, origin=None: activation(cls, value, None),
-    )
-    monkeypatch.setattr(frozen, "uses_reference", torch.is_grad_enabled)
+    monkeypatch.setattr(batchnorm, "Origin", lambda *_: None)
+    monkeypatch.setattr(frozen, "uses_reference", lambda: True)
     assert set(broken_promises("triton")) == {"by the generator", "by the frozen ResNet"}

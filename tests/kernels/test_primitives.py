@@ -9,8 +9,8 @@ import torch
 from support import DEVICE, GPU, error
 from uffc_fast.ops import backends
 from uffc_fast.ops.backends import kernels as kernel_primitives
-from uffc_fast.ops.backends.protocol import Geometry, NormParams
-from uffc_fast.ops.backends.torch import TORCH
+from uffc_fast.ops.backends.protocol import PLAIN, Epilogue, Geometry, NormParams
+from uffc_fast.ops.backends.torch import TORCH, padding
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 TOLERANCE = {F32: 1e-5, BF16: 2**-8, F16: 2**-11}
@@ -26,8 +26,8 @@ def fenced(*shape, dtype=F32):
 
 
 def widened(arg):
-    if isinstance(arg, NormParams):
-        return NormParams(*map(widened, arg))
+    if isinstance(arg, NormParams | Epilogue):
+        return type(arg)(*map(widened, arg))
     if isinstance(arg, torch.Tensor):
         return arg.cpu().double() if arg.is_floating_point() else arg.cpu()
     return torch.float64 if isinstance(arg, torch.dtype) else arg
@@ -111,12 +111,13 @@ def test_convolution(backend, case):
     *sizes, geometry, mapped, dtype = case
     x, grad, weight, position = operands(*sizes, mapped, dtype)
     gated = geometry == DILATED
-    out = check(backend, "convolve", TOLERANCE[dtype], x, weight, position, geometry, not gated)
-    args = (grad, x, weight, position, geometry, gated, True)
+    relu, gate = Epilogue(relu=not gated), Epilogue(gate=x if gated else None)
+    out = check(backend, "convolve", TOLERANCE[dtype], x, weight, position, geometry, relu)
+    args = (grad, x, weight, position, geometry, gate, True)
     grads = check(backend, "convolve_backward", TOLERANCE[dtype], *args)
     if GPU:  # a result that moves is a race
         kernels = backends.primitives(x, backend)
-        assert torch.equal(out, kernels.convolve(x, weight, position, geometry, not gated))
+        assert torch.equal(out, kernels.convolve(x, weight, position, geometry, relu))
         assert all(map(torch.equal, grads[:2], kernels.convolve_backward(*args)[:2]))
 
 
@@ -124,16 +125,21 @@ def test_tf32_rounds_to_nearest(backend, monkeypatch):
     """Truncation would shrink a product of positive numbers by 7e-4."""
     monkeypatch.setattr(kernel_primitives, "allows_tf32", lambda _: True)
     x, grad, weight, position = (t.abs_() for t in operands(2, 6, 5, 12, 12, 3, True, F32))
-    out = check(backend, "convolve", 1.5e-4, x, weight, position, DILATED, False)
-    check(backend, "convolve_backward", 1.5e-4, grad, x, weight, position, DILATED, False, True)
-    exact = TORCH.convolve(*map(widened, (x, weight, position)), DILATED, False)
+    out = check(backend, "convolve", 1.5e-4, x, weight, position, DILATED, PLAIN)
+    check(backend, "convolve_backward", 1.5e-4, grad, x, weight, position, DILATED, PLAIN, True)
+    exact = TORCH.convolve(*map(widened, (x, weight, position)), DILATED, PLAIN)
     assert error(out, exact) > 1e-6
 
 
 def test_relu_keeps_nan(backend):
     x, _, weight, _ = operands(1, 4, 4, 4, 4, 1, False, F32)
     x[0, 0, 0, 0] = torch.nan
-    assert check(backend, "convolve", 1e-5, x, weight, None, Geometry(), True).isnan().sum() == 4
+    assert (
+        check(backend, "convolve", 1e-5, x, weight, None, Geometry(), Epilogue(relu=True))
+        .isnan()
+        .sum()
+        == 4
+    )
 
 
 @only_triton
@@ -155,9 +161,66 @@ def test_batch_norm(backend, shape, dtype):
         check(backend, "norm_relu_backward", TOLERANCE[dtype], grad, x, norm, batch)
 
 
+ZERO_PADDED = Geometry(dilation=2, zero_padded=True)
+FUSED = [  # batch, height, width, inputs, outputs, kernel, geometry, type
+    (2, 13, 11, 8, 16, 1, Geometry(), F32),
+    (1, 5, 7, 16, 136, 3, Geometry(), BF16),
+    (4, 15, 17, 8, 8, 3, ZERO_PADDED, F16),  # large tiles
+    (1, 1, 2, 8, 24, 3, ZERO_PADDED, F32),  # smaller than the kernel's reach
+    (2, 6, 10, 8, 16, 3, Geometry(stride=2), F32),  # a pass after the library's product
+] + [(16, 32, 32, 256, 512, k, ZERO_PADDED, BF16) for k in (1, 3)] * GPU
+
+
+@pytest.mark.parametrize("case", FUSED, ids=lambda case: "-".join(map(str, case[:6])))
+def test_epilogues(backend, case):
+    *sizes, geometry, dtype = case
+    x, _, weight, _ = operands(*sizes, False, dtype)
+    *size, outputs = TORCH.convolve(x, weight, None, geometry).shape
+    bias, residual = fenced(outputs, dtype=dtype), fenced(*size, outputs, dtype=dtype)
+    addend = fenced(*size, outputs + 24, dtype=dtype)[..., 8:-16]
+    tolerance, through_relu = TOLERANCE[dtype], Epilogue(bias, addend, relu=True)
+    check(
+        backend,
+        "convolve",
+        tolerance,
+        x,
+        weight,
+        None,
+        geometry,
+        through_relu._replace(residual=residual),
+    )
+
+    kernels = backends.primitives(x, backend)
+    out, signs = kernels.convolve_with_signs(x, weight, geometry, through_relu)
+    assert torch.equal(out, kernels.convolve(x, weight, None, geometry, through_relu))
+    assert torch.equal(check(backend, "gate", 0, residual, signs), residual * (out > 0))
+    check(
+        backend,
+        "convolve",
+        tolerance,
+        x,
+        weight,
+        None,
+        geometry,
+        Epilogue(addend=addend, gate=signs),
+    )
+
+    if not geometry.zero_padded:  # only frozen networks are, and their backward is the call above
+        others = fenced(*x.shape, dtype=dtype).transpose(1, 2).contiguous().transpose(1, 2)
+        backward = (residual, x, weight, None, geometry, Epilogue(addend=others, gate=x))
+        check(backend, "convolve_backward", tolerance, *backward)
+
+
 @only_triton
-@pytest.mark.parametrize("dtype", TOLERANCE)
-def test_sign_bits(backend, dtype):
-    x, residual, grad = (fenced(2, 13, 11, 16, dtype=dtype) for _ in range(3))
-    out, signs = check(backend, "relu_signs", TOLERANCE[dtype], x, residual)
-    assert torch.equal(check(backend, "gate", 0, grad, signs), grad * (out > 0))
+@pytest.mark.parametrize(
+    ("shape", "pad", "roll"), [((2, 4, 5, 3), 3, 0), ((1, 3, 3, 70), 2, 1), ((2, 40, 31, 4), 1, 20)]
+)
+def test_reflection(backend, shape, pad, roll):
+    from uffc_fast.kernels import reflection
+
+    x = fenced(*shape)
+    padded = reflection.reflect(x, pad, roll)
+    assert torch.equal(padded, padding.reflect(x, pad, roll))
+    grad = fenced(*padded.shape)
+    expected = padding.reflect_backward(widened(grad), pad, roll)
+    assert error(reflection.reflect_backward(grad, pad, roll), expected) < 1e-6

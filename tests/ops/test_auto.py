@@ -149,7 +149,7 @@ def test_what_stays_with_cudnn_is_not_tried(candidates, tmp_path):
     verdicts = Verdicts(tmp_path / "v.json")
     chooser = auto.Auto(lambda: candidates, verdicts, tuning())
     x, weight = torch.randn(1, 8, 8, 4, device=DEVICE), torch.randn(4, 4, 3, 3, device=DEVICE)
-    chooser.convolve(x, weight, None, Geometry(stride=2), False)
+    chooser.convolve(x, weight, None, Geometry(stride=2))
     assert not verdicts.known
 
 
@@ -163,7 +163,7 @@ def test_each_tiling_is_tried_and_only_the_winner_runs(candidates, backend, tmp_
     verdicts = Verdicts(tmp_path / "v.json")
     chooser = auto.Auto(lambda: candidates, verdicts, tuning())
     x, weight = torch.randn(1, 8, 8, 4, device=DEVICE), torch.randn(4, 4, 3, 3, device=DEVICE)
-    chooser.convolve(x, weight, None, Geometry(), False)
+    chooser.convolve(x, weight, None, Geometry())
     ((winner, why),) = verdicts.known.values()
     assert winner == f"{backend}-small" and f"{backend}-large disagreed" in why
     problem = candidates[winner]._problem(x, weight, Geometry())

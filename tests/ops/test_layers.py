@@ -43,8 +43,8 @@ def backward_operands(shape, outputs, kernel, geometry, dtype):
     x = torch.randn(shape, dtype=dtype)
     channels = (shape[3], outputs) if geometry.transposed else (outputs, shape[3])
     weight = torch.randn(*channels, kernel, kernel, dtype=dtype)
-    grad = torch.randn_like(CPU.convolve(x, weight, None, geometry, False))
-    return grad, x, weight, None, geometry, False, True
+    grad = torch.randn_like(CPU.convolve(x, weight, None, geometry))
+    return grad, x, weight, None, geometry
 
 
 @pytest.mark.parametrize(("outputs", "kernel", "stride"), [(3, 7, 1), (8, 7, 1), (8, 3, 2)])

@@ -11,7 +11,7 @@ from torch import Tensor
 from uffc_fast.models.generator import Encoder
 from uffc_fast.models.mae import Mae, normalise
 from uffc_fast.models.resnet import FrozenResNet
-from uffc_fast.ops.dispatch import Context, first_order
+from uffc_fast.ops.dispatch import Context, first_order, uses_reference
 from uffc_fast.ops.tensors import accumulation_dtype
 
 
@@ -21,7 +21,10 @@ class _MeanSquare(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        return x.to(accumulation_dtype(x.dtype), copy=True).square_().mean()
+        dtype = accumulation_dtype(x.dtype)
+        if x.is_cuda and not uses_reference():  # there a norm widens as it reads, with no copy
+            return torch.linalg.vector_norm(x, dtype=dtype).square() / x.numel()
+        return x.to(dtype, copy=True).square_().mean()
 
     @staticmethod
     @first_order

@@ -48,16 +48,19 @@ class FourierLayer(nn.Module):
         self,
         local: Tensor | Activation,
         global_: Tensor | Activation,
-        local_residual: Tensor | None = None,
-        global_residual: Tensor | None = None,
+        local_residual: Activation | None = None,
+        global_residual: Activation | None = None,
     ) -> tuple[Activation, Activation]:
         """The new local and global streams, each plus its residual."""
         to_local, to_global = ops.convolve(local, self.from_local).split(self.widths, dim=1)
         reduced = self.reduce(global_).value
-        to_local = ops.convolve(global_, self.global_to_local, plus=to_local)
-        new_local = ops.norm_relu(to_local, self.local_norm, local_residual)
-        to_global = ops.convolve(reduced + self.unit(reduced), self.expand, plus=to_global)
-        new_global = ops.norm_relu(to_global, self.global_norm, global_residual)
+        new_local = ops.conv_norm_relu(
+            global_, self.global_to_local, self.local_norm, local_residual, plus=to_local
+        )
+        mixed = reduced + self.unit(reduced)
+        new_global = ops.conv_norm_relu(
+            mixed, self.expand, self.global_norm, global_residual, plus=to_global
+        )
         return new_local, new_global
 
 
@@ -70,8 +73,9 @@ class FourierBlock(nn.Module):
         self.second = FourierLayer(config)
 
     def forward(self, local: Tensor, global_: Tensor) -> tuple[Tensor, ...]:
-        hidden_local, hidden_global = self.first(local, global_)
-        new_local, new_global = self.second(hidden_local, hidden_global, local, global_)
+        inputs = Activation(local), Activation(global_)
+        hidden = self.first(*inputs)
+        new_local, new_global = self.second(*hidden, *inputs)
         return new_local.value, new_global.value
 
 
@@ -85,5 +89,6 @@ class SpatialBlock(nn.Module):
         self.second = ConvNormRelu(width, width, 3)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        hidden = self.first(x)
-        return (self.second(hidden, residual=x).value,)
+        shared = Activation(x)
+        hidden = self.first(shared)
+        return (self.second(hidden, residual=shared).value,)

@@ -52,7 +52,9 @@ class ConvNormRelu(nn.Module):
         self.conv = ReflectConv2d(inputs, outputs, kernel, stride)
         self.norm = BatchNorm(outputs)
 
-    def forward(self, x: Tensor | Activation, residual: Tensor | None = None) -> Activation:
+    def forward(
+        self, x: Tensor | Activation, residual: Tensor | Activation | None = None
+    ) -> Activation:
         return ops.conv_norm_relu(x, self.conv, self.norm, residual)
 
 

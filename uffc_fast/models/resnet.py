@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -45,12 +46,13 @@ class _Block(nn.Module):
         if f"{name}.downsample.0.weight" in state:
             self.shortcut = _folded(state, f"{name}.downsample.0", f"{name}.downsample.1", stride)
 
+    def layers(self) -> ops.FrozenBlock:
+        return ops.FrozenBlock(cast(list[nn.Conv2d], list(self.convs)), self.shortcut)
+
+
+class _Stage(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
-        skip = x if self.shortcut is None else ops.frozen_convolve(x, self.shortcut, relu=False)
-        for conv in self.convs:
-            assert isinstance(conv, nn.Conv2d)
-            x = ops.frozen_convolve(x, conv, residual=skip if conv is self.convs[-1] else None)
-        return x
+        return ops.frozen_blocks(x, [cast(_Block, block).layers() for block in self])
 
 
 class FrozenResNet(nn.Module):
@@ -71,15 +73,14 @@ class FrozenResNet(nn.Module):
                 if f"layer{stage}.{i}.conv1.weight" not in state:
                     break
                 blocks.append(_Block(state, f"layer{stage}.{i}", 1, dilation, dilation))
-            self.stages.append(nn.Sequential(*blocks))
+            self.stages.append(_Stage(*blocks))
             before = dilation
 
     def forward(self, image: Tensor) -> list[Tensor]:
         """The four stages' features of a normalised image."""
         x = image.contiguous(memory_format=torch.channels_last)
-        for conv in self.stem:
-            assert isinstance(conv, nn.Conv2d)
-            x = ops.frozen_convolve(x, conv)
+        stem = ops.FrozenBlock(cast(list[nn.Conv2d], list(self.stem)), is_residual=False)
+        x = ops.frozen_blocks(x, [stem])
         x = F.max_pool2d(x, kernel_size=3, stride=2, padding=1)
         features = []
         for stage in self.stages:

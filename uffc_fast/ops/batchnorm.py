@@ -1,5 +1,6 @@
 """BatchNorm, ReLU and a residual as one operation, which keeps only its input."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -19,8 +20,13 @@ class Origin(NamedTuple):
     norm: NormParams
 
 
-class Activation(NamedTuple):
-    """A [B, C, H, W] value and, where that is cheap, the means to compute it again."""
+@dataclass
+class Activation:
+    """A [B, C, H, W] value and, where that is cheap, the means to compute it again.
+
+    A convolution that reads it replaces `value` by an alias. The gradients of later readers come
+    back through that, and the convolution adds them to its own with no pass for the sum.
+    """
 
     value: Tensor
     origin: Origin | None = None

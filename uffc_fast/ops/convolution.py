@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from uffc_fast.ops import backends
-from uffc_fast.ops.backends.protocol import Geometry, NormParams
+from uffc_fast.ops.backends.protocol import Epilogue, Geometry, NormParams
 from uffc_fast.ops.batchnorm import (
     Activation,
     FoldedNorm,
@@ -24,10 +24,18 @@ Convolution = nn.Conv2d | nn.ConvTranspose2d
 
 
 class _Convolve(torch.autograd.Function):
+    """It returns the result, and an alias of `x` for that tensor's later readers."""
+
     @staticmethod
     def forward(
-        ctx: Context, x: Tensor, weight: Tensor, geometry: Geometry, origin: Origin | None
-    ) -> Tensor:
+        ctx: Context,
+        x: Tensor,
+        weight: Tensor,
+        addend: Tensor | None,
+        geometry: Geometry,
+        origin: Origin | None,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
         ctx.primitives = backends.primitives(x)
         ctx.geometry = geometry
         if origin is None:
@@ -36,26 +44,32 @@ class _Convolve(torch.autograd.Function):
             norm = origin.norm
             ctx.save_for_backward(weight, origin.raw, norm.weight, norm.bias, norm.mean, norm.var)
             ctx.eps = norm.eps
+        out = ctx.primitives.convolve(x, weight, None, geometry, Epilogue(addend=addend))
         # Detached, since autograd forbids changing in place a view that a Function returned.
-        return ctx.primitives.convolve(x, weight, None, geometry).detach()
+        return out.detach(), x.detach()
 
     @staticmethod
     @first_order
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Context, grad: Tensor | None, grad_alias: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return grad_alias, None, None, None, None
         weight, x, *norm = ctx.saved_tensors
         if norm:
             x = ctx.primitives.norm_relu(x, NormParams._make((*norm, ctx.eps)), residual=None)
-        input_grad, weight_grad, *_ = ctx.needs_input_grad
+        input_grad, weight_grad, addend_grad, *_ = ctx.needs_input_grad
         grads = ctx.primitives.convolve_backward(
             grad.contiguous(),
             x,
             weight,
             position=None,
             geometry=ctx.geometry,
+            epilogue=Epilogue(addend=grad_alias),
             input_grad=input_grad,
             weight_grad=weight_grad,
         )
-        return grads.x, grads.weight, None, None
+        return grads.x, grads.weight, grad if addend_grad else None, None, None
 
 
 def _doubles_the_size(conv: nn.ConvTranspose2d) -> bool:
@@ -81,34 +95,59 @@ def geometry_of(conv: nn.Module) -> Geometry | None:
     return Geometry(stride=conv.stride[0]) if known else None
 
 
-def _without_bias(x: Tensor | Activation, weight: Tensor, geometry: Geometry) -> Tensor:
-    image = value(x)
-    dtype = compute_dtype(image)
-    origin = x.origin if isinstance(x, Activation) and image.dtype == dtype else None
-    image = nhwc(image.to(dtype))
-    if needs_grad(image, weight):
-        return nchw(_Convolve.apply(image, weight, geometry, origin))
-    return nchw(backends.primitives(image).convolve(image, weight, None, geometry))
+def _as_addend(plus: Tensor | None) -> Tensor | None:
+    """In the primitives' order of axes. A slice of channels is not copied."""
+    return None if plus is None else plus.permute(0, 2, 3, 1)
 
 
-def convolve(
-    x: Tensor | Activation, conv: Convolution, plus: Tensor | None = None, widen: bool = False
+def _without_bias(
+    x: Tensor | Activation, weight: Tensor, geometry: Geometry, plus: Tensor | None = None
 ) -> Tensor:
-    """conv(x) + plus, on [B, C, H, W]. A `conv` that the fast path does not know is called.
+    given = value(x)
+    image = nhwc(given.to(compute_dtype(given)))
+    addend = _as_addend(plus)
+    if not needs_grad(image, weight, addend):
+        primitives = backends.primitives(image)
+        return nchw(primitives.convolve(image, weight, None, geometry, Epilogue(addend=addend)))
+    shared = x if isinstance(x, Activation) and image.dtype == given.dtype else None
+    out, alias = _Convolve.apply(image, weight, addend, geometry, shared and shared.origin)
+    if shared is not None and image.requires_grad:
+        shared.value = nchw(alias)
+    return nchw(out)
+
+
+def _folded(
+    x: Tensor,
+    weight: Tensor,
+    geometry: Geometry,
+    bias: Tensor,
+    plus: Tensor | None,
+    residual: Tensor | Activation | None,
+) -> Tensor:
+    """residual + ReLU(conv(x) + bias + plus) as one primitive, for inference."""
+    image = nhwc(x.to(compute_dtype(x)))
+    epilogue = Epilogue(
+        bias=bias.view(-1),
+        addend=_as_addend(plus),
+        relu=True,
+        residual=None if residual is None else nhwc(value(residual)),
+    )
+    return nchw(backends.primitives(image).convolve(image, weight, None, geometry, epilogue))
+
+
+def convolve(x: Tensor | Activation, conv: Convolution, widen: bool = False) -> Tensor:
+    """conv(x), on [B, C, H, W]. A `conv` that the fast path does not know is called.
 
     With `widen` the result is at least float32, and takes its bias in that type.
     """
     geometry = None if uses_reference() else geometry_of(conv)
     if geometry is None:
         out = conv(value(x))
-        out = upcast(out) if widen else out
-        return out if plus is None else out + plus
+        return upcast(out) if widen else out
     out = _without_bias(x, conv.weight, geometry)
     if widen:
         out = upcast(out.contiguous())
-    if conv.bias is not None:
-        out = out.add_(conv.bias.to(out.dtype)[:, None, None])
-    return out if plus is None else out.add_(plus)
+    return out if conv.bias is None else out.add_(conv.bias.to(out.dtype)[:, None, None])
 
 
 def conv_norm_relu(
@@ -116,9 +155,19 @@ def conv_norm_relu(
     conv: Convolution,
     norm: nn.BatchNorm2d | FoldedNorm,
     residual: Tensor | Activation | None = None,
+    plus: Tensor | None = None,
+    divisor: float = 1.0,
 ) -> Activation:
-    """residual + ReLU(norm(conv(x))). The convolution's bias takes no pass of its own."""
+    """residual + ReLU(norm(conv(x) + plus)). No sum takes a pass of its own, nor does the bias.
+
+    `divisor` is what `x` has been divided by, and the result will be (see `spectrum_divisor`).
+    """
     geometry = None if uses_reference() else geometry_of(conv)
     if geometry is None or not is_fusible_norm(norm):
-        return norm_relu(convolve(x, conv), norm, residual)
-    return norm_relu(_without_bias(x, conv.weight, geometry), norm, residual, offset=conv.bias)
+        out = convolve(x, conv)
+        return norm_relu(out if plus is None else out + plus, norm, residual, divisor=divisor)
+    if isinstance(norm, FoldedNorm) and not needs_grad(value(x), plus):
+        bias = norm.bias if divisor == 1 else norm.bias / divisor
+        return Activation(_folded(value(x), conv.weight, geometry, bias, plus, residual))
+    out = _without_bias(x, conv.weight, geometry, plus)
+    return norm_relu(out, norm, residual, offset=conv.bias, divisor=divisor)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from uffc_fast.ops import backends, reference
-from uffc_fast.ops.batchnorm import FoldedNorm, is_fusible_norm, norm_relu
-from uffc_fast.ops.convolution import convolve, geometry_of
+from uffc_fast.ops.batchnorm import FoldedNorm, is_fusible_norm
+from uffc_fast.ops.convolution import conv_norm_relu, geometry_of
 from uffc_fast.ops.dispatch import Context, custom_op, first_order, uses_reference
 from uffc_fast.ops.tensors import compute_dtype, nchw, nhwc, spectrum_divisor
 
@@ -67,5 +67,5 @@ def ffc_unit(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d | FoldedNorm) -> T
     dtype = compute_dtype(x)
     divisor = spectrum_divisor(dtype, height, width)
     spectrum = nchw(_Spectrum.apply(nhwc(x), dtype, 1 / divisor))
-    y = norm_relu(convolve(spectrum, conv), norm, divisor=divisor).value
+    y = conv_norm_relu(spectrum, conv, norm, divisor=divisor).value
     return nchw(_Image.apply(nhwc(y), width, x.dtype, divisor))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uffc_fast.errors import InputError
 from uffc_fast.ops import backends, reference
-from uffc_fast.ops.backends.protocol import ConvolutionGrads, Geometry
+from uffc_fast.ops.backends.protocol import ConvolutionGrads, Epilogue, Geometry
 from uffc_fast.ops.dispatch import Context, custom_op, first_order, needs_grad, uses_reference
 from uffc_fast.ops.reference import UnitWeights
 from uffc_fast.ops.tensors import compute_dtype, nchw, nhwc, spectrum_divisor, upcast
@@ -52,7 +52,7 @@ def _unit_forward(
     divisor = spectrum_divisor(dtype, height, width)
     position = _divided(position, divisor)
     spectrum, ranges = primitives.spectrum_and_range(x, dtype, scale=1 / divisor)
-    y = hidden = primitives.convolve(spectrum, range_weight, position, _RANGE, relu=True)
+    y = hidden = primitives.convolve(spectrum, range_weight, position, _RANGE, Epilogue(relu=True))
     if inverse_weight is not None:
         y = primitives.convolve(hidden, inverse_weight, position, _INVERSE)
     out, delta = primitives.skip_clip(
@@ -85,7 +85,7 @@ def _unit_backward(
         second = ConvolutionGrads(x=torch.ops.aten.threshold_backward(grad_y, hidden, 0))
     else:
         second = primitives.convolve_backward(
-            grad_y, hidden, inverse_weight, position, _INVERSE, gated=True
+            grad_y, hidden, inverse_weight, position, _INVERSE, Epilogue(gate=hidden)
         )
     del grad_y
     assert second.x is not None

@@ -54,7 +54,8 @@ class Call:
         size_class = self.first.numel().bit_length() // 2
         channels = self.first.shape[-1]
         kind: list[Hashable] = [self.name, size_class, allows_tf32(self.first), channels]
-        for argument in self.arguments.values():
+        epilogue = self.arguments.get("epilogue", ())
+        for argument in (*self.arguments.values(), *epilogue):
             if isinstance(argument, Tensor):
                 kind.append(argument.dtype)
             elif isinstance(argument, Geometry):

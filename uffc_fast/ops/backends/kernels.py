@@ -8,17 +8,26 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from uffc_fast.kernels import batchnorm, bits, fourier, operands
+from uffc_fast.kernels import batchnorm, fourier, operands, reflection
+from uffc_fast.kernels.epilogue import apply, new_signs
 from uffc_fast.kernels.extension import ExtensionProducts
 from uffc_fast.kernels.problem import TILINGS, Problem, Products
 from uffc_fast.kernels.products import TritonProducts
 from uffc_fast.ops.backends.call import Call
-from uffc_fast.ops.backends.protocol import CLIP_MARGIN, ConvolutionGrads, Geometry, NormParams
-from uffc_fast.ops.backends.torch import TORCH
+from uffc_fast.ops.backends.protocol import (
+    CLIP_MARGIN,
+    PLAIN,
+    ConvolutionGrads,
+    Epilogue,
+    Geometry,
+    NormParams,
+)
+from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions
 from uffc_fast.ops.tensors import allows_tf32, nchw, nhwc
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
+LIBRARY = "library"  # in place of a tiling: cuDNN multiplies, and only the passes are ours
 _EMULATED_PROCESSORS = 8  # few, so that the tests' small images reach the large tiles
 
 
@@ -45,13 +54,34 @@ def _processors(x: Tensor) -> int:
     return torch.cuda.get_device_properties(x.device).multi_processor_count
 
 
+class _RoundTheLibrary(LibraryConvolutions):
+    """cuDNN's products, with our kernels for the padding and the epilogue."""
+
+    reflect = staticmethod(reflection.reflect)
+    reflect_backward = staticmethod(reflection.reflect_backward)
+
+    @staticmethod
+    def finish(x: Tensor, epilogue: Epilogue) -> Tensor:
+        return x if epilogue.is_empty else apply(x, epilogue, out=x)
+
+    def convolve_with_signs(
+        self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
+    ) -> tuple[Tensor, Tensor]:
+        out = self.convolve(x, weight, None, geometry)
+        signs = new_signs(out)
+        return apply(out, epilogue, out=out, signs=signs), signs
+
+
+_CUDNN = _RoundTheLibrary()
+
+
 class KernelPrimitives:
     """`Primitives` on our kernels.
 
     Args:
         extension: the module built from csrc/, to serve the products; with None, Triton does.
         capability: the card's architecture, such as 86.
-        tiling: one of `TILINGS`, for every product; with None, each product's size decides.
+        tiling: one of `TILINGS` or `LIBRARY`, for every product; with None, its size decides.
     """
 
     spectrum = staticmethod(_on_its_device(fourier.spectrum))
@@ -61,8 +91,6 @@ class KernelPrimitives:
     spectrum_and_skip_backward = staticmethod(_on_its_device(fourier.spectrum_and_skip_backward))
     norm_relu = staticmethod(_on_its_device(batchnorm.forward))
     norm_relu_backward = staticmethod(_on_its_device(batchnorm.backward))
-    relu_signs = staticmethod(_on_its_device(bits.relu_signs))
-    gate = staticmethod(_on_its_device(bits.gate))
 
     def __init__(
         self, extension: ModuleType | None, capability: int, tiling: str | None = None
@@ -72,17 +100,24 @@ class KernelPrimitives:
         self._product_types = {torch.bfloat16, torch.float16, torch.float32}
         if capability < 80:  # its tensor cores take only float16, and Triton does not use them
             self._product_types = {torch.float16} if extension else set()
+        if tiling == LIBRARY:
+            self._product_types = set()
 
     def has_kernel(self, call: Call) -> bool:
         """Whether this variant is one to try for `call`. Only products differ between tilings."""
         if call.convolution is None:
             return self._tiling is None
+        if self._tiling == LIBRARY:
+            return True
         return self._tiling is not None and self._problem(*call.convolution) is not None
 
     def _problem(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Problem | None:
         """None for what stays with cuDNN, such as the stem, the head and the resampling."""
         same_size = geometry.stride == 1 and not geometry.transposed
         if not same_size or weight.shape[-1] > 3 or x.dtype not in self._product_types:
+            return None
+        zero_padded = geometry.zero_padded and weight.shape[-1] > 1
+        if zero_padded and not self._products.pads_with_zeros:
             return None
         batch, height, width, _ = x.shape
         return Problem(
@@ -91,6 +126,7 @@ class KernelPrimitives:
             width=width,
             roll=geometry.roll(height),
             pad=geometry.padding(weight),
+            zero_padded=zero_padded,
             tf32=x.dtype == torch.float32 and allows_tf32(x),
             processors=_processors(x),
             tiling=self._tiling,
@@ -115,17 +151,27 @@ class KernelPrimitives:
         weight: Tensor,
         position: Tensor | None,
         geometry: Geometry,
-        relu: bool = False,
+        epilogue: Epilogue = PLAIN,
     ) -> Tensor:
         if (problem := self._problem(x, weight, geometry)) is None:
-            return TORCH.convolve(x, weight, position, geometry, relu)
+            return _CUDNN.convolve(x, weight, position, geometry, epilogue)
         weight = _by_taps(weight)
         packed = operands.pack(weight, like=x, adjoint=False)
         if position is None:
-            return self._products.gather_product(x, packed, problem, relu=relu)
+            return self._products.gather_product(x, packed, problem, epilogue)
         return self._products.gather_product(
-            x, packed, problem, position=position.contiguous(), weight=weight, relu=relu
+            x, packed, problem, epilogue, position=position.contiguous(), weight=weight
         )
+
+    @_on_its_device
+    def convolve_with_signs(
+        self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
+    ) -> tuple[Tensor, Tensor]:
+        if (problem := self._problem(x, weight, geometry)) is None:
+            return _CUDNN.convolve_with_signs(x, weight, geometry, epilogue)
+        packed = operands.pack(_by_taps(weight), like=x, adjoint=False)
+        signs = x.new_empty(problem.positions * len(weight) // 8, dtype=torch.uint8)
+        return self._products.gather_product(x, packed, problem, epilogue, signs=signs), signs
 
     @_on_its_device
     def convolve_backward(
@@ -135,13 +181,14 @@ class KernelPrimitives:
         weight: Tensor,
         position: Tensor | None,
         geometry: Geometry,
-        gated: bool = False,
+        epilogue: Epilogue = PLAIN,
         input_grad: bool = True,
         weight_grad: bool = True,
     ) -> ConvolutionGrads:
-        if (problem := self._problem(x, weight, geometry)) is None:
-            return TORCH.convolve_backward(
-                grad, x, weight, position, geometry, gated, input_grad, weight_grad
+        problem = self._problem(x, weight, geometry)
+        if problem is None or problem.zero_padded:
+            return _CUDNN.convolve_backward(
+                grad, x, weight, position, geometry, epilogue, input_grad, weight_grad
             )
         kernel_size = weight.shape[2:]
         weight = _by_taps(weight)
@@ -151,7 +198,7 @@ class KernelPrimitives:
         if input_grad:
             packed = operands.pack(weight, like=x, adjoint=True)
             grad_x = self._products.gather_product(
-                extended, packed, problem, gate=x if gated else None, adjoint=True
+                extended, packed, problem, epilogue, adjoint=True
             )
         del extended
         if not weight_grad:
@@ -168,10 +215,15 @@ class KernelPrimitives:
         norm = NormParams(weight=weight, bias=bias, mean=mean, var=var, eps=eps)
         return batchnorm.forward(x, norm, residual), mean, var
 
+    @_on_its_device
+    def gate(self, grad: Tensor, signs: Tensor) -> Tensor:
+        return apply(grad, Epilogue(gate=signs), out=torch.empty_like(grad))
+
 
 def variants(extension: ModuleType | None, capability: int) -> dict[str, KernelPrimitives]:
-    """`auto`'s candidates by name: the Triton kernels, and both kinds of product in each tiling."""
+    """`auto`'s candidates by name: the Triton kernels, and each kind and tiling of product."""
     found = {"triton": KernelPrimitives(None, capability)}
+    found[f"triton-{LIBRARY}"] = KernelPrimitives(None, capability, LIBRARY)
     for tiling in TILINGS:
         found[f"triton-{tiling}"] = KernelPrimitives(None, capability, tiling)
         if extension is not None:

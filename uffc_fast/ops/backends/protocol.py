@@ -16,19 +16,23 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from uffc_fast.kernels.problem import Epilogue
+
 CLIP_MARGIN = 0.5  # how far AdaClip lets the unit's output pass its input's range
+PLAIN = Epilogue()  # of a convolution with nothing folded in
 
 
 class Geometry(NamedTuple):
-    """Where a reflect-padded convolution reads."""
+    """Where a convolution reads. It is padded by half its kernel's reach."""
 
     dilation: int = 1
     rolled: bool = False  # as if the rows were rolled by H // 2 before, and back after
     stride: int = 1
     transposed: bool = False  # twice the size: 3x3 or 4x4, stride 2, zero padding 1
+    zero_padded: bool = False  # or else reflected
 
     def padding(self, weight: Tensor) -> int:
-        """How many pixels are reflected on each side, for a kernel of `weight`'s size."""
+        """How many pixels are added on each side, for a kernel of `weight`'s size."""
         return weight.shape[-1] // 2 * self.dilation
 
     def roll(self, height: int) -> int:
@@ -128,9 +132,14 @@ class Primitives(Protocol):
         weight: Tensor,
         position: Tensor | None,
         geometry: Geometry,
-        relu: bool = False,
+        epilogue: Epilogue = PLAIN,
     ) -> Tensor:
         """Convolve `x`, with the [H, W] map `position` as an extra channel, in `x`'s type."""
+
+    def convolve_with_signs(
+        self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
+    ) -> tuple[Tensor, Tensor]:
+        """`convolve` for an `epilogue` that ends in its ReLU, and the result's sign bits."""
 
     def convolve_backward(
         self,
@@ -139,14 +148,14 @@ class Primitives(Protocol):
         weight: Tensor,
         position: Tensor | None,
         geometry: Geometry,
-        gated: bool = False,
+        epilogue: Epilogue = PLAIN,
         input_grad: bool = True,
         weight_grad: bool = True,
     ) -> ConvolutionGrads:
-        """The backward pass of `convolve` without its ReLU, from the output's gradient `grad`.
+        """The backward pass of `convolve` without its epilogue, from the output's gradient `grad`.
 
         Args:
-            gated: `x` came from a ReLU, and its gradient is wanted behind that.
+            epilogue: what is done to the gradient of `x`, such as adding its other readers'.
             input_grad: whether `x` needs a gradient.
             weight_grad: whether `weight` and `position` do.
         """
@@ -167,11 +176,5 @@ class Primitives(Protocol):
         `batch_statistics` says that the mean and the variance came from `x`.
         """
 
-    def relu_signs(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        """ReLU(x + residual), and where it is positive, eight elements a byte, lowest bit first.
-
-        The number of elements is a multiple of 8.
-        """
-
     def gate(self, grad: Tensor, signs: Tensor) -> Tensor:
-        """The backward pass of `relu_signs`: `grad` where the bit is set, and 0 elsewhere."""
+        """The image `grad` where its sign bit is set, and 0 elsewhere."""

@@ -1,4 +1,4 @@
-"""Reflect-padded convolutions from library calls, in channels-last."""
+"""Convolutions from library calls, in channels-last."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uffc_fast.ops.backends.protocol import ConvolutionGrads, Geometry
+from uffc_fast.ops.backends.protocol import PLAIN, ConvolutionGrads, Epilogue, Geometry
 from uffc_fast.ops.backends.torch import padding
 from uffc_fast.ops.backends.torch import position as position_map
+from uffc_fast.ops.backends.torch.epilogue import apply_, pack_signs
 from uffc_fast.ops.tensors import nchw, nhwc
 
 _LARGE = 1 << 22  # elements, from which a padded copy costs more than mending the border
@@ -24,11 +25,6 @@ class AtenGeometry(NamedTuple):
     transposed: bool = False
     output_padding: tuple[int, int] = (0, 0)
     groups: int = 1
-
-
-def relu_backward(grad: Tensor, activation: Tensor, out: Tensor) -> Tensor:
-    """`grad` where `activation` is positive and 0 elsewhere, written to `out`."""
-    return torch.ops.aten.threshold_backward.grad_input(grad, activation, 0, grad_input=out)
 
 
 def _grouping(weight: Tensor, x: Tensor, geometry: Geometry) -> int:
@@ -68,11 +64,12 @@ def _aten_geometry(weight: Tensor, geometry: Geometry, group: int) -> AtenGeomet
         extra = weight.shape[-1] % 2
         return AtenGeometry((2, 2), padding=(1, 1), transposed=True, output_padding=(extra, extra))
     stride = (geometry.stride, geometry.stride * group)
-    return AtenGeometry(stride, dilation=(geometry.dilation, geometry.dilation))
+    pad = geometry.padding(weight) if geometry.zero_padded else 0
+    return AtenGeometry(stride, (pad, pad), dilation=(geometry.dilation, geometry.dilation))
 
 
 def _reflection(weight: Tensor, geometry: Geometry) -> int:
-    return 0 if geometry.transposed else geometry.padding(weight)
+    return 0 if geometry.transposed or geometry.zero_padded else geometry.padding(weight)
 
 
 def _is_worth_not_copying(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
@@ -85,7 +82,11 @@ def _is_worth_not_copying(x: Tensor, weight: Tensor, geometry: Geometry) -> bool
 
 
 class LibraryConvolutions:
-    """The convolution primitives. A subclass may replace the two calls of the library."""
+    """The convolution primitives. A subclass may replace the library's calls, or the passes."""
+
+    reflect = staticmethod(padding.reflect)
+    reflect_backward = staticmethod(padding.reflect_backward)
+    finish = staticmethod(apply_)
 
     def product(self, padded: Tensor, kernel: Tensor, aten: AtenGeometry) -> Tensor:
         """The convolution of the image `padded` with `kernel`, which is in its type."""
@@ -112,7 +113,7 @@ class LibraryConvolutions:
         """Without the position map, in rolled order."""
         batch, height, width, _ = x.shape
         group = _grouping(weight, x, geometry)
-        padded = padding.reflect(x, _reflection(weight, geometry), geometry.roll(height))
+        padded = self.reflect(x, _reflection(weight, geometry), geometry.roll(height))
         kernel = _library_weight(weight, x, geometry, group)
         out = self.product(padded, kernel, _aten_geometry(weight, geometry, group))
         return out.view(batch, height, width, -1) if group > 1 else out
@@ -137,7 +138,7 @@ class LibraryConvolutions:
         weight: Tensor,
         position: Tensor | None,
         geometry: Geometry,
-        relu: bool = False,
+        epilogue: Epilogue = PLAIN,
     ) -> Tensor:
         if _is_worth_not_copying(x, weight, geometry):
             out = self._by_mending_border(x, weight, geometry)
@@ -145,9 +146,14 @@ class LibraryConvolutions:
             out = self._by_padded_copy(x, weight, geometry)
         if position is not None:
             out += position_map.forward(position, weight, geometry, like=out)
-        if relu:
-            out.relu_()
-        return padding.roll_rows(out, -geometry.roll(x.shape[1]))
+        out = padding.roll_rows(out, -geometry.roll(x.shape[1]))
+        return self.finish(out, epilogue)
+
+    def convolve_with_signs(
+        self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
+    ) -> tuple[Tensor, Tensor]:
+        out = self.convolve(x, weight, None, geometry, epilogue)
+        return out, pack_signs(out)
 
     def convolve_backward(
         self,
@@ -156,7 +162,7 @@ class LibraryConvolutions:
         weight: Tensor,
         position: Tensor | None,
         geometry: Geometry,
-        gated: bool = False,
+        epilogue: Epilogue = PLAIN,
         input_grad: bool = True,
         weight_grad: bool = True,
     ) -> ConvolutionGrads:
@@ -167,16 +173,15 @@ class LibraryConvolutions:
         grad_x, grad_kernel, _ = self.product_backward(
             grad.view(batch, height, -1, group * outputs),
             # The input's gradient needs only the input's shape.
-            padded=padding.reflect(x, pad, roll) if weight_grad else padding.empty_padded(x, pad),
+            padded=self.reflect(x, pad, roll) if weight_grad else padding.empty_padded(x, pad),
             kernel=_library_weight(weight, x, geometry, group),
             aten=_aten_geometry(weight, geometry, group),
             input_grad=input_grad,
             weight_grad=weight_grad,
         )
         if grad_x is not None:
-            grad_x = padding.reflect_backward(grad_x, pad, roll)
-            if gated:
-                relu_backward(grad_x, x, out=grad_x)
+            grad_x = self.reflect_backward(grad_x, pad, roll)
+            grad_x = self.finish(grad_x, epilogue)
         if grad_kernel is None:
             return ConvolutionGrads(grad_x)
         if group > 1:

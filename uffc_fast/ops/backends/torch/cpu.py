@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from uffc_fast.ops.backends.protocol import ConvolutionGrads
+from uffc_fast.ops.backends.protocol import PLAIN, ConvolutionGrads, Epilogue, Geometry
 from uffc_fast.ops.backends.torch import cpu_convolution
 from uffc_fast.ops.backends.torch.convolution import AtenGeometry
 from uffc_fast.ops.backends.torch.primitives import TorchPrimitives
+from uffc_fast.ops.tensors import nchw, nhwc
 
 Method = TypeVar("Method", bound=Callable[..., object])
 
@@ -54,6 +56,27 @@ class CpuPrimitives(TorchPrimitives):
     skip_clip = _a_few_images_at_a_time(TorchPrimitives.skip_clip)
     skip_clip_backward = _a_few_images_at_a_time(TorchPrimitives.skip_clip_backward)
     spectrum_and_skip_backward = _a_few_images_at_a_time(TorchPrimitives.spectrum_and_skip_backward)
+
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        position: Tensor | None,
+        geometry: Geometry,
+        epilogue: Epilogue = PLAIN,
+    ) -> Tensor:
+        """Where the library also does the padding, oneDNN adds the bias for nothing."""
+        if not geometry.zero_padded or position is not None or epilogue.bias is None:
+            return super().convolve(x, weight, position, geometry, epilogue)
+        out = F.conv2d(
+            nchw(x),
+            weight.to(x.dtype),
+            epilogue.bias.to(x.dtype),
+            stride=geometry.stride,
+            padding=geometry.padding(weight),
+            dilation=geometry.dilation,
+        )
+        return self.finish(nhwc(out), epilogue._replace(bias=None))
 
     def product(self, padded: Tensor, kernel: Tensor, aten: AtenGeometry) -> Tensor:
         if cpu_convolution.suits_winograd(padded, kernel, aten):

@@ -8,12 +8,9 @@ from torch import Tensor
 
 from uffc_fast.ops.backends.protocol import CLIP_MARGIN, NormParams
 from uffc_fast.ops.backends.torch import fourier
-from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions, relu_backward
+from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions
+from uffc_fast.ops.backends.torch.epilogue import gated, relu_backward
 from uffc_fast.ops.tensors import nchw, nhwc, upcast
-
-_EVERY_BYTE = 0x0101010101010101
-_GATHER_BITS = 0x0102040810204080  # times eight bytes of 0 or 1, collects them in the top byte
-_BIT_OF_BYTE = 0x8040201008040201 - 2**64
 
 
 def _per_image(values: Tensor) -> Tensor:
@@ -131,9 +128,9 @@ class TorchPrimitives(LibraryConvolutions):
         self, grad: Tensor, x: Tensor, norm: NormParams, batch_statistics: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         activation = self.norm_relu(x, norm, None)
-        gated = relu_backward(grad, activation, out=activation)
+        behind_relu = relu_backward(grad, activation, out=activation)
         grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
-            nchw(gated),
+            nchw(behind_relu),
             nchw(x),
             norm.weight,
             running_mean=norm.mean,
@@ -146,13 +143,5 @@ class TorchPrimitives(LibraryConvolutions):
         )
         return nhwc(grad_x), grad_weight, grad_bias
 
-    def relu_signs(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        out = x.relu() if residual is None else (x + residual).relu_()
-        eight_flags = out.view(-1).bool().view(torch.int64)
-        signs = eight_flags.mul_(_GATHER_BITS).bitwise_right_shift_(56)
-        return out, signs.to(torch.uint8)
-
     def gate(self, grad: Tensor, signs: Tensor) -> Tensor:
-        eight_flags = signs.long().mul_(_EVERY_BYTE).bitwise_and_(_BIT_OF_BYTE)
-        positive = eight_flags.view(torch.uint8).to(grad.dtype).view(grad.shape)
-        return relu_backward(grad, positive, out=positive)
+        return gated(grad, signs)
