@@ -35,6 +35,7 @@ _PRIMITIVES = "tests/kernels/test_primitives.py"
 _TESTS = {
     "primitives": _PRIMITIVES,
     "composed": "tests/kernels/test_composed.py",
+    "winograd": "tests/kernels/test_winograd.py",
     "auto": "tests/ops/test_auto.py",
     "training": "tests/training/test_gpu.py",
 }

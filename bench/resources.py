@@ -29,7 +29,7 @@ from triton.compiler import CompiledKernel
 import uffc_fast as uf
 from uffc_fast.models.units import FourierUnit
 from uffc_fast.ops import backends
-from uffc_fast.ops.backends import availability
+from uffc_fast.ops.backends import availability, winograd
 from uffc_fast.ops.backends import kernels as kernel_primitives
 from uffc_fast.ops.backends.protocol import Epilogue, Geometry
 
@@ -126,6 +126,15 @@ def compiling(architecture: int) -> Iterator[dict[str, CompiledKernel]]:
         yield compiled
 
 
+def _fullest_epilogues(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> None:
+    kernels = backends.primitives(x, "triton")
+    zero_padded = Geometry(dilation=2, zero_padded=True)
+    _, signs = kernels.convolve_with_signs(x, weight, zero_padded, Epilogue(bias, x, relu=True))
+    kernels.convolve(x, weight, None, zero_padded, Epilogue(addend=x, gate=signs))
+    kernels.convolve(x, weight, None, Geometry(), Epilogue(bias, x, relu=True, residual=x))
+    kernels.gate(x, signs)
+
+
 def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int = 32) -> None:
     """Launch every kernel: each unit forward and backward, and the fullest epilogues."""
     for unit in (
@@ -134,15 +143,16 @@ def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int
         FourierUnit(192),
     ):
         x = torch.zeros(batch, 192, height, width, dtype=dtype, requires_grad=True)
-        unit(x).sum().backward()
+        with mock.patch.object(winograd, "applies", return_value=False):
+            unit(x).sum().backward()
     x = torch.zeros(batch, height, width, 128, dtype=dtype)
     weight, bias = torch.zeros(128, 128, 3, 3, dtype=dtype), torch.zeros(128, dtype=dtype)
     kernels = backends.primitives(x, "triton")
-    zero_padded = Geometry(dilation=2, zero_padded=True)
-    _, signs = kernels.convolve_with_signs(x, weight, zero_padded, Epilogue(bias, x, relu=True))
-    kernels.convolve(x, weight, None, zero_padded, Epilogue(addend=x, gate=signs))
-    kernels.convolve(x, weight, None, Geometry(), Epilogue(bias, x, relu=True, residual=x))
-    kernels.gate(x, signs)
+    with mock.patch.object(winograd, "applies", return_value=False):
+        _fullest_epilogues(x, weight, bias)
+    with mock.patch.object(winograd, "_LEAST_POSITIONS", 0):
+        _fullest_epilogues(x, weight, bias)
+        _dilated_convolution(dtype)
     strided = Geometry(stride=2)
     halved = kernels.convolve(x, weight, None, strided, Epilogue(bias, relu=True))
     kernels.convolve_backward(halved, x, weight, None, strided, Epilogue(addend=x))

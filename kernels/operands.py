@@ -108,7 +108,7 @@ def _extend(
             c = other_column if corner % 2 else column
             at = ((image * height + r) * width + c)[:, None] * N + n[None, :]
             v += tl.load(grad + at, inside & ((r | c) >= 0)[:, None], other=0.0).to(tl.float32)
-        if PAD:
+        if extended is not None:
             to = (image * area + e)[:, None] * N + n[None, :]
             tl.store(extended + to, v.to(extended.dtype.element_ty), inside)
         total += v
@@ -130,11 +130,23 @@ def extend(
     grad: Tensor, weight: Tensor, position: Tensor | None, problem: Problem
 ) -> tuple[Tensor, MapSums | None]:
     """The extended gradient (see `indexing`) and, given a position map, its partial sums."""
-    if not problem.pad and position is None:
-        return grad, None
+    if not problem.pad:
+        return grad, None if position is None else map_sums(grad, weight, position, problem)
+    height, width = problem.height + 2 * problem.pad, problem.width + 2 * problem.pad
+    extended = grad.new_empty(problem.batch, height, width, len(weight))
+    return extended, _launch_extend(grad, extended, weight, position, problem)
+
+
+def map_sums(grad: Tensor, weight: Tensor, position: Tensor, problem: Problem) -> MapSums | None:
+    """The partial sums of `extend` alone."""
+    return _launch_extend(grad, None, weight, position, problem)
+
+
+def _launch_extend(
+    grad: Tensor, extended: Tensor | None, weight: Tensor, position: Tensor | None, problem: Problem
+) -> MapSums | None:
     outputs, taps, pitch = weight.shape
     height, width = problem.height + 2 * problem.pad, problem.width + 2 * problem.pad
-    extended = grad.new_empty(problem.batch, height, width, outputs) if problem.pad else grad
     images = 1 if position is None else problem.batch  # that one program goes through
     channels = tile(outputs, 64)
     position_groups = triton.cdiv(height * width, _POSITIONS) * (problem.batch // images)
@@ -163,7 +175,7 @@ def extend(
         BN=channels,
         num_warps=8,
     )
-    return extended, sums
+    return sums
 
 
 @device_function
@@ -196,6 +208,7 @@ def _finish(
     PITCH: tl.constexpr,
     PAD: tl.constexpr,
     GROUPS: tl.constexpr,
+    WEIGHT_BLOCKS: tl.constexpr,
     WEIGHTS: tl.constexpr,
     MAP_WEIGHTS: tl.constexpr,
     MAP_ENTRIES: tl.constexpr,
@@ -204,11 +217,12 @@ def _finish(
     TAPS: tl.constexpr = 9 if PAD else 1
     kind = grad_weight.dtype.element_ty
     MAP_WEIGHT_BLOCKS: tl.constexpr = (ROWS + MAP_WEIGHTS - 1) // MAP_WEIGHTS
-    block = tl.program_id(0) - (ROWS * K + WEIGHTS - 1) // WEIGHTS
+    block = tl.program_id(0) - WEIGHT_BLOCKS
     if block < 0:
-        i = tl.program_id(0) * WEIGHTS + tl.arange(0, WEIGHTS)
-        total = _column_sums(partials, splits, i, ROWS * K, 1)
-        tl.store(grad_weight + i // K * PITCH + i % K, total.to(kind), i < ROWS * K)
+        if partials is not None:
+            i = tl.program_id(0) * WEIGHTS + tl.arange(0, WEIGHTS)
+            total = _column_sums(partials, splits, i, ROWS * K, 1)
+            tl.store(grad_weight + i // K * PITCH + i % K, total.to(kind), i < ROWS * K)
     elif grad_position is not None:
         if block < MAP_WEIGHT_BLOCKS:
             j = block * MAP_WEIGHTS + tl.arange(0, MAP_WEIGHTS)
@@ -231,17 +245,21 @@ def _finish(
 
 
 def finish(
-    partials: Tensor,
+    partials: Tensor | None,
     sums: MapSums | None,
-    weight: Tensor,
     position: Tensor | None,
     problem: Problem,
-) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `weight` and `position`, from their partial sums, added in a fixed order."""
-    splits, outputs, taps, inputs = partials.shape
+    grad_weight: Tensor,
+) -> Tensor | None:
+    """Add up partial sums in a fixed order, and return the gradient of any `position`.
+
+    `partials` fill the first K input channels of `grad_weight`, and `sums` the position map's.
+    """
+    outputs, taps, pitch = grad_weight.shape
+    inputs = pitch - (position is not None)
     rows = outputs * taps
-    grad_weight, grad_position = torch.empty_like(weight), None
-    programs = triton.cdiv(rows * inputs, _WEIGHTS)
+    programs = weight_blocks = 0 if partials is None else triton.cdiv(rows * inputs, _WEIGHTS)
+    grad_position = None
     if position is not None:
         grad_position = torch.empty_like(position)
         programs += triton.cdiv(rows, _MAP_WEIGHTS) + triton.cdiv(position.numel(), _MAP_ENTRIES)
@@ -251,18 +269,66 @@ def finish(
         per_weight=sums.per_weight if sums else None,
         grad_weight=grad_weight,
         grad_position=grad_position,
-        splits=splits,
+        splits=0 if partials is None else len(partials),
         shares=len(sums.per_weight) if sums else 0,
         height=problem.height,
         width=problem.width,
         roll=problem.roll,
         ROWS=rows,
         K=inputs,
-        PITCH=weight.shape[2],
+        PITCH=pitch,
         PAD=problem.pad,
         GROUPS=len(sums.per_tap) if sums else 0,
+        WEIGHT_BLOCKS=weight_blocks,
         WEIGHTS=_WEIGHTS,
         MAP_WEIGHTS=_MAP_WEIGHTS,
         MAP_ENTRIES=_MAP_ENTRIES,
     )
-    return grad_weight, grad_position
+    return grad_position
+
+
+@kernel
+def _map_term(
+    position: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    height: int,
+    width: int,
+    roll: int,
+    N: tl.constexpr,
+    PITCH: tl.constexpr,
+    PAD: tl.constexpr,
+    BP: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    p = tl.program_id(0) * BP + tl.arange(0, BP)[:, None]
+    n = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
+    total = tl.zeros((BP, BN), tl.float32)
+    for tap in tl.static_range(9):
+        under = source(p // width, tap // 3 - 1, height, roll, PAD) * width
+        under += source(p % width, tap % 3 - 1, width, 0, PAD)
+        entry = tl.load(position + under, p < height * width, other=0.0)
+        map_weight = tl.load(weight + (n * 9 + tap + 1) * PITCH - 1, n < N, other=0.0)
+        total += entry.to(tl.float32) * map_weight.to(tl.float32)
+    tl.store(out + p.to(tl.int64) * N + n, total, (p < height * width) & (n < N))
+
+
+def map_term(position: Tensor, weight: Tensor, problem: Problem) -> Tensor:
+    """float32 [H, W, N]: what the position map adds to every image of a 3x3 convolution."""
+    outputs, _, pitch = weight.shape
+    out = position.new_empty(problem.height, problem.width, outputs, dtype=torch.float32)
+    channels = tile(outputs, 64)
+    _map_term[triton.cdiv(position.numel(), _POSITIONS), triton.cdiv(outputs, channels)](
+        position=position,
+        weight=weight,
+        out=out,
+        height=problem.height,
+        width=problem.width,
+        roll=problem.roll,
+        N=outputs,
+        PITCH=pitch,
+        PAD=problem.pad,
+        BP=_POSITIONS,
+        BN=channels,
+    )
+    return out

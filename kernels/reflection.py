@@ -1,4 +1,4 @@
-"""Reflect padding and its adjoint, in one pass each, for the convolutions that cuDNN runs."""
+"""Reflect padding and its adjoint, in one pass each, for products that cannot fold them in."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from uffc_fast.kernels.epilogue import apply, arguments, store_with_epilogue
 from uffc_fast.kernels.indexing import rolled, unrolled
 from uffc_fast.kernels.launch import Kernel, device_function, kernel
+from uffc_fast.kernels.problem import Epilogue
 
 _TILE = 2048  # elements
 
@@ -64,9 +66,15 @@ def _reflect(
 def _reflect_backward(
     x: tl.tensor,
     out: tl.tensor,
+    bias: tl.tensor,
+    addend: tl.tensor,
+    residual: tl.tensor,
+    gate: tl.tensor,
     height: int,
     width: int,
     roll: int,
+    ADDEND_PITCH: tl.constexpr,
+    RELU: tl.constexpr,
     PAD: tl.constexpr,
     C: tl.constexpr,
     BP: tl.constexpr,
@@ -82,15 +90,30 @@ def _reflect_backward(
             at = ((image * tall + from_row) * wide + from_column) * C + c
             exists = inside & ((from_row | from_column) >= 0)
             total += tl.load(x + at, exists, other=0.0).to(tl.float32)
-    at = ((image * height + row) * width + column) * C + c
-    tl.store(out + at, total.to(out.dtype.element_ty), inside)
+    store_with_epilogue(
+        total,
+        m=tl.reshape((image * height + row) * width + column, (BP,)),
+        first_n=tl.program_id(1) * BC,
+        positions=(image + 1) * height * width,
+        out=out,
+        signs=None,
+        bias=bias,
+        addend=addend,
+        residual=residual,
+        gate=gate,
+        N=C,
+        ADDEND_PITCH=ADDEND_PITCH,
+        RELU=RELU,
+        BM=BP,
+        BN=BC,
+    )
 
 
-def _launch(which: Kernel, x: Tensor, growth: int, pad: int, roll: int) -> Tensor:
+def _launch(which: Kernel, x: Tensor, growth: int, pad: int, roll: int, **more: object) -> Tensor:
     """The result has `growth` more rows and columns than `x`."""
     batch, height, width, channels = x.shape
     out = x.new_empty(batch, height + growth, width + growth, channels)
-    across = min(64, triton.next_power_of_2(channels))
+    across = min(64, max(8, triton.next_power_of_2(channels)))
     down = _TILE // across
     blocks = triton.cdiv((height + growth) * (width + growth), down)
     which[batch * blocks, triton.cdiv(channels, across)](
@@ -104,6 +127,7 @@ def _launch(which: Kernel, x: Tensor, growth: int, pad: int, roll: int) -> Tenso
         BP=down,
         BC=across,
         num_warps=8,
+        **more,
     )
     return out
 
@@ -113,6 +137,8 @@ def reflect(x: Tensor, pad: int, roll: int) -> Tensor:
     return _launch(_reflect, x, 2 * pad, pad, roll) if pad else x
 
 
-def reflect_backward(grad: Tensor, pad: int, roll: int) -> Tensor:
-    """The adjoint of `reflect`."""
-    return _launch(_reflect_backward, grad, -2 * pad, pad, roll) if pad else grad
+def reflect_backward(grad: Tensor, pad: int, roll: int, epilogue: Epilogue) -> Tensor:
+    """The adjoint of `reflect`, and then `epilogue`. It may overwrite `grad`."""
+    if not pad:
+        return grad if epilogue.is_empty else apply(grad, epilogue, out=grad)
+    return _launch(_reflect_backward, grad, -2 * pad, pad, roll, **arguments(epilogue))

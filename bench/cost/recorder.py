@@ -66,13 +66,14 @@ class Recorder(TorchDispatchMode):
         self.add([Launches(traffic(arguments))])
 
     def multiplying(self, name: str, product: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """`product`, whose last kernel is given the arithmetic."""
+        """`product`, whose multiplying kernel is given the arithmetic."""
 
         @functools.wraps(product)
         def call(*args: Any, **kwargs: Any) -> Tensor:
             result = product(*args, **kwargs)
             first, second = tensors(args, kwargs)[:2]
-            _, index = self._kernels.pop()
+            kernel, index = next(k for k in reversed(self._kernels) if "product" in k[0])
+            self._kernels.remove((kernel, index))
             self.rows[index] = self.rows[index]._replace(
                 flops=_PRODUCTS[name](first, second, result), float32=first.element_size() > 2
             )

@@ -143,7 +143,8 @@ def test_a_t4_leaves_tritons_products_to_cudnn():
     x, conv = half(2, 16, 8, 8).half(), ReflectConv2d(16, 32, 3).to(DEVICE, torch.float16)
 
     def on(backend, card):
-        return launched(lambda: uf.ops.convolve(x, conv), backend, CARDS[card])
+        rows = launched(lambda: uf.ops.convolve(x, conv), backend, CARDS[card])
+        return [(work, moved) for work, moved in rows if work]
 
     assert on("triton", "T4") == on("torch", "T4") != on("triton", "3060")
     assert on("cuda", "T4") != on("torch", "T4")

@@ -223,4 +223,4 @@ def test_reflection(backend, shape, pad, roll):
     assert torch.equal(padded, padding.reflect(x, pad, roll))
     grad = fenced(*padded.shape)
     expected = padding.reflect_backward(widened(grad), pad, roll)
-    assert error(reflection.reflect_backward(grad, pad, roll), expected) < 1e-6
+    assert error(reflection.reflect_backward(grad, pad, roll, PLAIN), expected) < 1e-6

@@ -149,7 +149,7 @@ def test_what_stays_with_cudnn_is_not_tried(candidates, tmp_path):
     verdicts = Verdicts(tmp_path / "v.json")
     chooser = auto.Auto(lambda: candidates, verdicts, tuning())
     x, weight = torch.randn(1, 8, 8, 4, device=DEVICE), torch.randn(4, 4, 3, 3, device=DEVICE)
-    chooser.convolve(x, weight, None, Geometry(stride=2))
+    chooser.convolve(x, weight, None, Geometry(transposed=True))
     assert not verdicts.known
 
 
@@ -157,7 +157,8 @@ def test_each_tiling_is_tried_and_only_the_winner_runs(candidates, backend, tmp_
     """The large tiles are wrong here, and a larger image of the same kind would have taken them."""
     from uffc_fast.kernels.problem import Problem
 
-    monkeypatch.setattr(trial, "device_seconds", lambda call, _: 2 if call.args[0] is TORCH else 1)
+    tiled = [candidates[f"{backend}-{tiling}"] for tiling in ("large", "small")]
+    monkeypatch.setattr(trial, "device_seconds", lambda call, _: 1 if call.args[0] in tiled else 2)
     large = candidates[f"{backend}-large"]
     monkeypatch.setattr(large, "convolve", lambda *args: -TORCH.convolve(*args))
     verdicts = Verdicts(tmp_path / "v.json")
@@ -192,8 +193,8 @@ def test_a_t4_gets_every_kernel_that_suits_it(backend, monkeypatch):
 
     x, weight = torch.randn(1, 8, 8, 4), torch.randn(4, 4, 3, 3)
     assert serving("spectrum", x.half()) == {"triton"}
-    assert not serving("convolve", x, weight, None, Geometry())
-    products = serving("convolve", x.half(), weight, None, Geometry())
+    assert serving("convolve", x, weight, None, Geometry()) == {"triton-library"}
+    products = serving("convolve", x.half(), weight, None, Geometry()) - {"triton-library"}
     assert products == {key for key in found if key.startswith("cuda")}
     assert products or backend == "triton"
 

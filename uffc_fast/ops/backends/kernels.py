@@ -13,6 +13,8 @@ from uffc_fast.kernels.epilogue import apply, new_signs
 from uffc_fast.kernels.extension import ExtensionProducts
 from uffc_fast.kernels.problem import TILINGS, Problem, Products
 from uffc_fast.kernels.products import TritonProducts
+from uffc_fast.kernels.winograd import TritonTransforms
+from uffc_fast.ops.backends import winograd
 from uffc_fast.ops.backends.call import Call
 from uffc_fast.ops.backends.protocol import (
     CLIP_MARGIN,
@@ -28,6 +30,7 @@ from uffc_fast.ops.tensors import allows_tf32, nchw, nhwc
 Function = TypeVar("Function", bound=Callable[..., object])
 
 LIBRARY = "library"  # in place of a tiling: cuDNN multiplies, and only the passes are ours
+WINOGRAD = "winograd"  # likewise: cuBLAS multiplies, between our transforms
 _EMULATED_PROCESSORS = 8  # few, so that the tests' small images reach the large tiles
 
 
@@ -73,6 +76,7 @@ class _RoundTheLibrary(LibraryConvolutions):
 
 
 _CUDNN = _RoundTheLibrary()
+_TRANSFORMS = TritonTransforms()
 
 
 class KernelPrimitives:
@@ -81,7 +85,8 @@ class KernelPrimitives:
     Args:
         extension: the module built from csrc/, to serve the products; with None, Triton does.
         capability: the card's architecture, such as 86.
-        tiling: one of `TILINGS` or `LIBRARY`, for every product; with None, its size decides.
+        tiling: one of `TILINGS`, `LIBRARY` or `WINOGRAD`, for every product that can take it. With
+            None its size decides, and Triton's back end takes Winograd's way wherever that applies.
     """
 
     spectrum = staticmethod(_on_its_device(fourier.spectrum))
@@ -102,14 +107,25 @@ class KernelPrimitives:
             self._product_types = {torch.float16} if extension else set()
         if tiling == LIBRARY:
             self._product_types = set()
+        self._may_use_winograd = (
+            extension is None and tiling in (None, WINOGRAD) and capability >= 80
+        )
 
     def has_kernel(self, call: Call) -> bool:
         """Whether this variant is one to try for `call`. Only products differ between tilings."""
         if call.convolution is None:
             return self._tiling is None
         if self._tiling == LIBRARY:
-            return True
+            _, weight, geometry = call.convolution
+            return geometry.reflection(weight) > 0 or not call.arguments["epilogue"].is_empty
+        if self._tiling == WINOGRAD:
+            return self._takes_winograd(*call.convolution)
         return self._tiling is not None and self._problem(*call.convolution) is not None
+
+    def _takes_winograd(self, x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+        """Its error is that of bfloat16's own rounding, and four times that of float16's."""
+        allowed = self._may_use_winograd and x.dtype == torch.bfloat16
+        return allowed and winograd.applies(x, weight, geometry)
 
     def _problem(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Problem | None:
         """None for what stays with cuDNN, such as the stem, the head and the resampling."""
@@ -155,12 +171,16 @@ class KernelPrimitives:
     ) -> Tensor:
         if (problem := self._problem(x, weight, geometry)) is None:
             return _CUDNN.convolve(x, weight, position, geometry, epilogue)
-        weight = _by_taps(weight)
-        packed = operands.pack(weight, like=x, adjoint=False)
+        taps = _by_taps(weight)
+        position = None if position is None else position.contiguous()
+        if self._takes_winograd(x, weight, geometry):
+            shared = None if position is None else operands.map_term(position, taps, problem)
+            return winograd.convolve(_TRANSFORMS, x, taps, geometry, epilogue, shared=shared)
+        packed = operands.pack(taps, like=x, adjoint=False)
         if position is None:
             return self._products.gather_product(x, packed, problem, epilogue)
         return self._products.gather_product(
-            x, packed, problem, epilogue, position=position.contiguous(), weight=weight
+            x, packed, problem, epilogue, position=position, weight=taps
         )
 
     @_on_its_device
@@ -169,9 +189,14 @@ class KernelPrimitives:
     ) -> tuple[Tensor, Tensor]:
         if (problem := self._problem(x, weight, geometry)) is None:
             return _CUDNN.convolve_with_signs(x, weight, geometry, epilogue)
-        packed = operands.pack(_by_taps(weight), like=x, adjoint=False)
+        taps = _by_taps(weight)
         signs = x.new_empty(problem.positions * len(weight) // 8, dtype=torch.uint8)
-        return self._products.gather_product(x, packed, problem, epilogue, signs=signs), signs
+        if self._takes_winograd(x, weight, geometry):
+            out = winograd.convolve(_TRANSFORMS, x, taps, geometry, epilogue, signs=signs)
+        else:
+            packed = operands.pack(taps, like=x, adjoint=False)
+            out = self._products.gather_product(x, packed, problem, epilogue, signs=signs)
+        return out, signs
 
     @_on_its_device
     def convolve_backward(
@@ -190,22 +215,32 @@ class KernelPrimitives:
             return _CUDNN.convolve_backward(
                 grad, x, weight, position, geometry, epilogue, input_grad, weight_grad
             )
-        kernel_size = weight.shape[2:]
-        weight = _by_taps(weight)
+        taps = _by_taps(weight)
         position = None if position is None else position.contiguous()
-        extended, map_sums = operands.extend(grad, weight, position, problem)
-        grad_x = None
-        if input_grad:
-            packed = operands.pack(weight, like=x, adjoint=True)
-            grad_x = self._products.gather_product(
-                extended, packed, problem, epilogue, adjoint=True
+        grad_x = grad_taps = grad_position = None
+        if self._takes_winograd(x, weight, geometry):
+            grad_x, grad_taps, _ = winograd.convolve_backward(
+                _TRANSFORMS, grad, x, taps, geometry, epilogue, input_grad, weight_grad
             )
-        del extended
-        if not weight_grad:
+            if position is not None and grad_taps is not None:
+                map_sums = operands.map_sums(grad, taps, position, problem)
+                grad_position = operands.finish(None, map_sums, position, problem, grad_taps)
+        else:
+            extended, map_sums = operands.extend(grad, taps, position, problem)
+            if input_grad:
+                packed = operands.pack(taps, like=x, adjoint=True)
+                grad_x = self._products.gather_product(
+                    extended, packed, problem, epilogue, adjoint=True
+                )
+            del extended
+            if weight_grad:
+                partials = self._products.weight_product(grad, x, problem)
+                grad_taps = torch.empty_like(taps)
+                grad_position = operands.finish(partials, map_sums, position, problem, grad_taps)
+        if grad_taps is None:
             return ConvolutionGrads(grad_x)
-        partials = self._products.weight_product(grad, x, problem)
-        grad_weight, grad_position = operands.finish(partials, map_sums, weight, position, problem)
-        return ConvolutionGrads(grad_x, nchw(grad_weight.unflatten(1, kernel_size)), grad_position)
+        grad_weight = nchw(grad_taps.unflatten(1, weight.shape[2:]))
+        return ConvolutionGrads(grad_x, grad_weight, grad_position)
 
     @_on_its_device
     def batch_norm_relu(
@@ -223,7 +258,8 @@ class KernelPrimitives:
 def variants(extension: ModuleType | None, capability: int) -> dict[str, KernelPrimitives]:
     """`auto`'s candidates by name: the Triton kernels, and each kind and tiling of product."""
     found = {"triton": KernelPrimitives(None, capability)}
-    found[f"triton-{LIBRARY}"] = KernelPrimitives(None, capability, LIBRARY)
+    for way in (LIBRARY, WINOGRAD):
+        found[f"triton-{way}"] = KernelPrimitives(None, capability, way)
     for tiling in TILINGS:
         found[f"triton-{tiling}"] = KernelPrimitives(None, capability, tiling)
         if extension is not None:

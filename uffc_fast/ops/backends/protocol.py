@@ -35,6 +35,10 @@ class Geometry(NamedTuple):
         """How many pixels are added on each side, for a kernel of `weight`'s size."""
         return weight.shape[-1] // 2 * self.dilation
 
+    def reflection(self, weight: Tensor) -> int:
+        """How many of those pixels are reflected ones."""
+        return 0 if self.transposed or self.zero_padded else self.padding(weight)
+
     def roll(self, height: int) -> int:
         """By how many rows an image of that `height` is rolled."""
         return height // 2 if self.rolled else 0

@@ -68,10 +68,6 @@ def _aten_geometry(weight: Tensor, geometry: Geometry, group: int) -> AtenGeomet
     return AtenGeometry(stride, (pad, pad), dilation=(geometry.dilation, geometry.dilation))
 
 
-def _reflection(weight: Tensor, geometry: Geometry) -> int:
-    return 0 if geometry.transposed or geometry.zero_padded else geometry.padding(weight)
-
-
 def _is_worth_not_copying(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     """True for the stem, the head and the downsampling of large images."""
     _, height, width, _ = x.shape
@@ -85,8 +81,12 @@ class LibraryConvolutions:
     """The convolution primitives. A subclass may replace the library's calls, or the passes."""
 
     reflect = staticmethod(padding.reflect)
-    reflect_backward = staticmethod(padding.reflect_backward)
     finish = staticmethod(apply_)
+
+    @staticmethod
+    def reflect_backward(grad: Tensor, pad: int, roll: int, epilogue: Epilogue) -> Tensor:
+        """The adjoint of `reflect`, and then `epilogue`. It overwrites `grad`."""
+        return apply_(padding.reflect_backward(grad, pad, roll), epilogue)
 
     def product(self, padded: Tensor, kernel: Tensor, aten: AtenGeometry) -> Tensor:
         """The convolution of the image `padded` with `kernel`, which is in its type."""
@@ -113,7 +113,7 @@ class LibraryConvolutions:
         """Without the position map, in rolled order."""
         batch, height, width, _ = x.shape
         group = _grouping(weight, x, geometry)
-        padded = self.reflect(x, _reflection(weight, geometry), geometry.roll(height))
+        padded = self.reflect(x, geometry.reflection(weight), geometry.roll(height))
         kernel = _library_weight(weight, x, geometry, group)
         out = self.product(padded, kernel, _aten_geometry(weight, geometry, group))
         return out.view(batch, height, width, -1) if group > 1 else out
@@ -166,7 +166,7 @@ class LibraryConvolutions:
         input_grad: bool = True,
         weight_grad: bool = True,
     ) -> ConvolutionGrads:
-        roll, pad = geometry.roll(x.shape[1]), _reflection(weight, geometry)
+        roll, pad = geometry.roll(x.shape[1]), geometry.reflection(weight)
         group = _grouping(weight, x, geometry)
         grad = padding.roll_rows(grad, roll)
         batch, height, _, outputs = grad.shape
@@ -180,8 +180,7 @@ class LibraryConvolutions:
             weight_grad=weight_grad,
         )
         if grad_x is not None:
-            grad_x = self.reflect_backward(grad_x, pad, roll)
-            grad_x = self.finish(grad_x, epilogue)
+            grad_x = self.reflect_backward(grad_x, pad, roll, epilogue)
         if grad_kernel is None:
             return ConvolutionGrads(grad_x)
         if group > 1:

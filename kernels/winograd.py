@@ -1,0 +1,450 @@
+"""Winograd's transforms, with the padding, the roll, the scaling and the epilogue folded in.
+
+A program takes BC channels of one tile, and holds each of the tile's values as a [1, BC] tensor. A
+tile is a tuple of those, row by row. `Transforms` says what each function takes and returns.
+"""
+
+# Triton has no lists, so a tile grows as a tuple, whose type mypy would hold fixed.
+# mypy: disable-error-code="assignment"
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from uffc_fast.kernels import reflection, toom_cook
+from uffc_fast.kernels.epilogue import arguments, store_with_epilogue
+from uffc_fast.kernels.indexing import unrolled
+from uffc_fast.kernels.launch import Kernel, device_function, kernel
+from uffc_fast.kernels.problem import Epilogue
+from uffc_fast.kernels.toom_cook import Peaks, Tiles
+
+_CHANNELS = 128  # on two warps: two values a thread, so that a tile's 36 stay in registers
+_REGISTERS = 168  # left to itself, ptxas spills to stay at 96
+_OPERAND_PEAK = tl.constexpr(toom_cook.OPERAND_PEAK)
+_LEAST_PEAK = tl.constexpr(toom_cook.LEAST_PEAK)
+
+
+def _flat(matrix: toom_cook.Matrix) -> tuple[float, ...]:
+    return tuple(entry for row in matrix for entry in row)
+
+
+@device_function
+def _times(MATRIX: tl.constexpr, ROWS: tl.constexpr, values: tl.tuple) -> tuple:
+    """The flat `MATRIX` of ROWS rows, times a column of `values`."""
+    results = ()
+    for row in tl.static_range(ROWS):
+        total = tl.zeros_like(values[0])
+        for column in tl.static_range(len(values)):
+            if MATRIX[row * len(values) + column] != 0:
+                total += MATRIX[row * len(values) + column] * values[column]
+        results += (total,)
+    return results
+
+
+@device_function
+def _both_axes(
+    MATRIX: tl.constexpr, ROWS: tl.constexpr, SIDE: tl.constexpr, tile: tl.tuple
+) -> tuple:
+    """`MATRIX`, which is [ROWS, SIDE], along both axes of a SIDE x SIDE `tile`."""
+    columns = ()
+    for column in tl.static_range(SIDE):
+        values = ()
+        for row in tl.static_range(SIDE):
+            values += (tile[row * SIDE + column],)
+        columns += _times(MATRIX, ROWS, values)
+    results = ()
+    for row in tl.static_range(ROWS):
+        values = ()
+        for column in tl.static_range(SIDE):
+            values += (columns[column * ROWS + row],)
+        results += _times(MATRIX, ROWS, values)
+    return results
+
+
+@device_function
+def _channels(BC: tl.constexpr) -> tl.tensor:
+    return tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
+
+
+@device_function
+def _peak(peak: tl.tensor) -> tl.tensor:
+    found = tl.load(peak).to(tl.float32)
+    return tl.where(found < _LEAST_PEAK, _LEAST_PEAK, found)
+
+
+@device_function
+def _start(t: tl.tensor, DILATION: tl.constexpr) -> tl.tensor:
+    """The first output of tile `t` along an axis."""
+    return t // DILATION * (4 * DILATION) + t % DILATION
+
+
+@device_function
+def _locate(tile: tl.tensor, down: int, across: int, DILATION: tl.constexpr) -> tuple:
+    """A tile's image, and the row and the column of its first output."""
+    image = (tile // across // down).to(tl.int64)
+    return image, _start(tile // across % down, DILATION), _start(tile % across, DILATION)
+
+
+@device_function
+def _read_from(i: tl.tensor, size: int, REFLECTED: tl.constexpr) -> tuple:
+    """The entry of an axis that stands at `i`, and whether there is one."""
+    if REFLECTED:
+        i = tl.abs(i)
+        i = tl.where(i >= size, 2 * size - 2 - i, i)
+    return i, (i >= 0) & (i < size)
+
+
+@device_function
+def _load_points(first: tl.tensor, stride: tl.tensor, inside: tl.tensor) -> tuple:
+    points = ()
+    for point in tl.static_range(36):
+        points += (tl.load(first + point * stride, inside, other=0.0).to(tl.float32),)
+    return points
+
+
+@device_function
+def _store_points(
+    first: tl.tensor, stride: tl.tensor, inside: tl.tensor, points: tl.tuple, scale: tl.tensor
+) -> None:
+    for point in tl.static_range(36):
+        tl.store(first + point * stride, (points[point] * scale).to(first.dtype.element_ty), inside)
+
+
+@device_function
+def _stride(rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Between two of the 36 matrices, if each has that many `rows`."""
+    return rows.to(tl.int64) * C
+
+
+@kernel
+def _from_image(
+    x: tl.tensor,
+    out: tl.tensor,
+    peak: tl.tensor,
+    first_tile: int,
+    height: int,
+    width: int,
+    roll: int,
+    down: int,
+    across: int,
+    MATRIX: tl.constexpr,
+    SIDE: tl.constexpr,
+    DILATION: tl.constexpr,
+    REFLECTED: tl.constexpr,
+    C: tl.constexpr,
+    BC: tl.constexpr,
+) -> None:
+    """Transform SIDE x SIDE pixels round each tile: 6 of an input, or 4 of a gradient."""
+    MARGIN: tl.constexpr = (SIDE - 4) // 2
+    image, top, left = _locate(first_tile + tl.program_id(0), down, across, DILATION)
+    c = _channels(BC)
+    tile = ()
+    for i in tl.static_range(SIDE):
+        row, has_row = _read_from(top + (i - MARGIN) * DILATION, height, REFLECTED)
+        line = x + (image * height + unrolled(row, height, roll)) * width * C + c
+        for j in tl.static_range(SIDE):
+            column, has_column = _read_from(left + (j - MARGIN) * DILATION, width, REFLECTED)
+            inside = has_row & has_column & (c < C)
+            tile += (tl.load(line + column * C, inside, other=0.0).to(tl.float32),)
+    first = out + tl.program_id(0).to(tl.int64) * C + c
+    points = _both_axes(MATRIX, 6, SIDE, tile)
+    _store_points(first, _stride(tl.num_programs(0), C), c < C, points, _OPERAND_PEAK / _peak(peak))
+
+
+@kernel
+def _from_weight(
+    weight: tl.tensor,
+    out: tl.tensor,
+    peak: tl.tensor,
+    MATRIX: tl.constexpr,
+    PITCH: tl.constexpr,
+    C: tl.constexpr,
+    BC: tl.constexpr,
+) -> None:
+    n, k = tl.program_id(0), _channels(BC)
+    taps = ()
+    for tap in tl.static_range(9):
+        taps += (tl.load(weight + (n * 9 + tap) * PITCH + k, k < C, other=0.0).to(tl.float32),)
+    points = _both_axes(MATRIX, 6, 3, taps)
+    _store_points(out + n * C + k, _stride(tl.num_programs(0), C), k < C, points, 1 / _peak(peak))
+
+
+@kernel
+def _to_weight(
+    sums: tl.tensor,
+    out: tl.tensor,
+    first_peak: tl.tensor,
+    second_peak: tl.tensor,
+    MATRIX: tl.constexpr,
+    PITCH: tl.constexpr,
+    C: tl.constexpr,
+    BC: tl.constexpr,
+) -> None:
+    n, k = tl.program_id(0), _channels(BC)
+    points = _load_points(sums + n * C + k, _stride(tl.num_programs(0), C), k < C)
+    taps = _both_axes(MATRIX, 3, 6, points)
+    scale = _peak(first_peak) / _OPERAND_PEAK * (_peak(second_peak) / _OPERAND_PEAK)
+    for tap in tl.static_range(9):
+        v = (taps[tap] * scale).to(out.dtype.element_ty)
+        tl.store(out + (n * 9 + tap) * PITCH + k, v, k < C)
+
+
+@kernel
+def _to_image(
+    sums: tl.tensor,
+    out: tl.tensor,
+    signs: tl.tensor,
+    shared: tl.tensor,
+    bias: tl.tensor,
+    addend: tl.tensor,
+    residual: tl.tensor,
+    gate: tl.tensor,
+    first_peak: tl.tensor,
+    second_peak: tl.tensor,
+    first_tile: int,
+    positions: int,
+    height: int,
+    width: int,
+    roll: int,
+    down: int,
+    across: int,
+    MATRIX: tl.constexpr,
+    DILATION: tl.constexpr,
+    ADDEND_PITCH: tl.constexpr,
+    RELU: tl.constexpr,
+    C: tl.constexpr,
+    BC: tl.constexpr,
+) -> None:
+    image, top, left = _locate(first_tile + tl.program_id(0), down, across, DILATION)
+    c = _channels(BC)
+    first = sums + tl.program_id(0).to(tl.int64) * C + c
+    pixels = _both_axes(MATRIX, 4, 6, _load_points(first, _stride(tl.num_programs(0), C), c < C))
+    scale = _peak(first_peak) / _OPERAND_PEAK * _peak(second_peak)
+    for pixel in tl.static_range(16):
+        row, column = top + pixel // 4 * DILATION, left + pixel % 4 * DILATION
+        exists = (row < height) & (column < width)
+        in_image = (unrolled(row, height, roll) * width + column).to(tl.int64)
+        v = pixels[pixel] * scale
+        if shared is not None:
+            v += tl.load(shared + in_image * C + c, exists & (c < C), other=0.0)
+        m = image * height * width + in_image
+        store_with_epilogue(
+            v,
+            m=tl.where(exists, m, positions) + tl.arange(0, 1),
+            first_n=tl.program_id(1) * BC,
+            positions=positions,
+            out=out,
+            signs=signs,
+            bias=bias,
+            addend=addend,
+            residual=residual,
+            gate=gate,
+            N=C,
+            ADDEND_PITCH=ADDEND_PITCH,
+            RELU=RELU,
+            BM=1,
+            BN=BC,
+        )
+
+
+@device_function
+def _neighbourhood(t: tl.tensor, count: int, i: tl.constexpr, DILATION: tl.constexpr) -> tuple:
+    """Along an axis, term `i` of the eight that reach tile `t`: its tile, point and existence."""
+    if i == 6:  # the last point of the tile before
+        return t - DILATION, 5, (t >= DILATION) & (t - DILATION < count)
+    elif i == 7:  # the first point of the tile after
+        return t + DILATION, 0, t + DILATION < count
+    else:
+        return t, i, (t >= 0) & (t < count)
+
+
+@kernel
+def _to_padded_image(
+    sums: tl.tensor,
+    out: tl.tensor,
+    first_peak: tl.tensor,
+    second_peak: tl.tensor,
+    tiles: int,
+    height: int,
+    width: int,
+    down: int,
+    across: int,
+    MATRIX: tl.constexpr,
+    DILATION: tl.constexpr,
+    C: tl.constexpr,
+    BC: tl.constexpr,
+) -> None:
+    """Add up the overlapping tiles of an input's gradient. A program writes 4x4 pixels of it.
+
+    There is a ring of programs round the real tiles, for the padding.
+    """
+    RING: tl.constexpr = 2 * DILATION
+    image = (tl.program_id(0) // (across + RING) // (down + RING)).to(tl.int64)
+    ring_row = tl.program_id(0) // (across + RING) % (down + RING)
+    ring_column = tl.program_id(0) % (across + RING)
+    c, stride = _channels(BC), _stride(tiles, C)
+    terms = ()
+    for i in tl.static_range(8):
+        tile_row, point_row, has_row = _neighbourhood(ring_row - DILATION, down, i, DILATION)
+        for j in tl.static_range(8):
+            tile_column, point_column, has_column = _neighbourhood(
+                ring_column - DILATION, across, j, DILATION
+            )
+            tile = (image * down + tile_row) * across + tile_column
+            at = (point_row * 6 + point_column) * stride + tile * C + c
+            inside = has_row & has_column & (c < C)
+            terms += (tl.load(sums + at, inside, other=0.0).to(tl.float32),)
+    pixels = _both_axes(MATRIX, 4, 8, terms)
+
+    scale = _peak(first_peak) / _OPERAND_PEAK * _peak(second_peak)
+    tall, wide = height + RING, width + RING
+    top = _start(ring_row, DILATION) - 3 * DILATION  # in the padded image
+    left = _start(ring_column, DILATION) - 3 * DILATION
+    for pixel in tl.static_range(16):
+        row, column = top + pixel // 4 * DILATION, left + pixel % 4 * DILATION
+        inside = (row >= 0) & (row < tall) & (column >= 0) & (column < wide) & (c < C)
+        at = ((image * tall + row) * wide + column) * C + c
+        tl.store(out + at, (pixels[pixel] * scale).to(out.dtype.element_ty), inside)
+
+
+def _overlapping() -> toom_cook.Matrix:
+    """[4, 8]: a tile's middle pixels, from the terms of `_neighbourhood`.
+
+    A tile's first pixel, which is the last of the tile before, depends on its first point alone.
+    Likewise its last.
+    """
+    first, *middle, last = toom_cook.INPUT_GRADIENT
+    from_before = (last[-1], 0.0, 0.0, 0.0)
+    from_after = (0.0, 0.0, 0.0, first[0])
+    return tuple((*own, a, b) for own, a, b in zip(middle, from_before, from_after, strict=True))
+
+
+def _launch(which: Kernel, programs: int, channels: int, **keywords: object) -> None:
+    grid = (programs, triton.cdiv(channels, _CHANNELS))
+    which[grid](C=channels, BC=_CHANNELS, num_warps=2, maxnreg=_REGISTERS, **keywords)
+
+
+def _grid_of(tiles: Tiles) -> dict[str, int]:
+    return {
+        "height": tiles.height,
+        "width": tiles.width,
+        "down": tiles.along(tiles.height),
+        "across": tiles.along(tiles.width),
+        "DILATION": tiles.dilation,
+    }
+
+
+class TritonTransforms:
+    """`Transforms` for bfloat16 images, whose products are taken in float16."""
+
+    def peak(self, x: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(x, torch.inf)
+
+    @staticmethod
+    def _transformed(
+        x: Tensor, peak: Tensor, tiles: Tiles, run: range, matrix: toom_cook.Matrix, reflected: bool
+    ) -> Tensor:
+        out = x.new_empty(36, len(run), x.shape[-1], dtype=torch.float16)
+        _launch(
+            _from_image,
+            programs=len(run),
+            channels=x.shape[-1],
+            x=x,
+            out=out,
+            peak=peak,
+            first_tile=run.start,
+            roll=tiles.roll,
+            MATRIX=_flat(matrix),
+            SIDE=len(matrix[0]),
+            REFLECTED=reflected,
+            **_grid_of(tiles),
+        )
+        return out
+
+    def inputs(self, x: Tensor, peak: Tensor, tiles: Tiles, run: range) -> Tensor:
+        return self._transformed(x, peak, tiles, run, toom_cook.INPUT, not tiles.zero_padded)
+
+    def gradients(self, grad: Tensor, peak: Tensor, tiles: Tiles) -> Tensor:
+        return self._transformed(grad, peak, tiles, tiles.every, toom_cook.GRADIENT, False)
+
+    def weights(self, weight: Tensor, peak: Tensor, like: Tensor) -> Tensor:
+        outputs, _, pitch = weight.shape
+        out = like.new_empty(36, outputs, like.shape[-1], dtype=torch.float16)
+        _launch(
+            _from_weight,
+            programs=outputs,
+            channels=like.shape[-1],
+            weight=weight,
+            out=out,
+            peak=peak,
+            MATRIX=_flat(toom_cook.WEIGHT),
+            PITCH=pitch,
+        )
+        return out
+
+    def outputs(
+        self,
+        sums: Tensor,
+        peaks: Peaks,
+        tiles: Tiles,
+        run: range,
+        shared: Tensor | None,
+        epilogue: Epilogue,
+        out: Tensor,
+        signs: Tensor | None,
+    ) -> None:
+        _launch(
+            _to_image,
+            programs=len(run),
+            channels=out.shape[-1],
+            sums=sums,
+            out=out,
+            signs=signs,
+            shared=shared,
+            first_peak=peaks.first,
+            second_peak=peaks.second,
+            first_tile=run.start,
+            positions=tiles.batch * tiles.height * tiles.width,
+            roll=tiles.roll,
+            MATRIX=_flat(toom_cook.OUTPUT),
+            **_grid_of(tiles),
+            **arguments(epilogue),
+        )
+
+    def input_gradient(
+        self, sums: Tensor, peaks: Peaks, tiles: Tiles, epilogue: Epilogue
+    ) -> Tensor:
+        ring, channels = 2 * tiles.dilation, sums.shape[-1]
+        size = (tiles.batch, tiles.height + ring, tiles.width + ring, channels)
+        padded = sums.new_empty(size, dtype=torch.bfloat16)
+        down, across = tiles.along(tiles.height) + ring, tiles.along(tiles.width) + ring
+        _launch(
+            _to_padded_image,
+            programs=tiles.batch * down * across,
+            channels=channels,
+            sums=sums,
+            out=padded,
+            first_peak=peaks.first,
+            second_peak=peaks.second,
+            tiles=len(tiles.every),
+            MATRIX=_flat(_overlapping()),
+            **_grid_of(tiles),
+        )
+        return reflection.reflect_backward(padded, tiles.dilation, tiles.roll, epilogue)
+
+    def weight_gradient(self, sums: Tensor, peaks: Peaks, out: Tensor) -> None:
+        _, outputs, inputs = sums.shape
+        _launch(
+            _to_weight,
+            programs=outputs,
+            channels=inputs,
+            sums=sums,
+            out=out,
+            first_peak=peaks.first,
+            second_peak=peaks.second,
+            MATRIX=_flat(toom_cook.WEIGHT_GRADIENT),
+            PITCH=out.shape[-1],
+        )

@@ -1,0 +1,124 @@
+"""Winograd's way in bfloat16, against float64 and beside stock PyTorch's error in that type."""
+
+import numpy as np
+import pytest
+import torch
+
+from support import GPU, error
+from tests.kernels.test_primitives import BF16, DILATED, fenced, widened
+from uffc_fast.kernels import toom_cook
+from uffc_fast.ops import backends
+from uffc_fast.ops.backends import winograd
+from uffc_fast.ops.backends.protocol import PLAIN, Epilogue, Geometry
+from uffc_fast.ops.backends.torch import TORCH
+
+only_triton = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+
+
+@pytest.fixture
+def kernels(backend, monkeypatch):
+    """Triton's primitives, made to take Winograd's way at any size, a few tiles at a time."""
+    monkeypatch.setattr(winograd, "_LEAST_CHANNELS", 1)
+    monkeypatch.setattr(winograd, "_LEAST_POSITIONS", 1)
+    monkeypatch.setattr(winograd, "_RUN", 500 if GPU else 3)
+    found = backends.primitives(fenced(1, dtype=BF16), backend)
+    monkeypatch.setattr(found._products, "gather_product", None)  # so that it cannot stand in
+    return found
+
+
+def operands(batch, height, width, inputs, outputs, mapped):
+    """The weights are float32 masters, which stock rounds."""
+    x = fenced(batch, height, width, inputs, dtype=BF16)
+    grad = fenced(batch, height, width, outputs, dtype=BF16)
+    weight = fenced(outputs, 3, 3, inputs + mapped).permute(0, 3, 1, 2)
+    return x, grad, weight, fenced(height, width) if mapped else None
+
+
+def assert_as_good_as_stock(kernels, name, *args):
+    def results(primitives, arguments):
+        found = getattr(primitives, name)(*arguments)
+        return [t for t in (found if isinstance(found, tuple) else (found,)) if t is not None]
+
+    exact = results(TORCH, map(widened, args))
+    for ours, stock, true in zip(results(kernels, args), results(TORCH, args), exact, strict=True):
+        # Both sum the position map's gradient in float32.
+        assert error(ours, true) <= max(1.5 * error(stock, true), 1e-5)
+
+
+def test_the_matrices_make_a_convolution_and_its_gradients():
+    rng = np.random.default_rng(0)
+    x, taps, grad = (rng.normal(size=n) for n in (6, 3, 4))
+    inputs, weights = toom_cook.INPUT @ x, toom_cook.WEIGHT @ taps
+    gradients = toom_cook.GRADIENT @ grad
+    assert np.allclose(toom_cook.OUTPUT @ (inputs * weights), np.correlate(x, taps))
+    assert np.allclose(toom_cook.INPUT_GRADIENT @ (gradients * weights), np.convolve(grad, taps))
+    assert np.allclose(toom_cook.WEIGHT_GRADIENT @ (gradients * inputs), np.correlate(x, grad))
+
+
+CASES = [  # batch, height, width, inputs, outputs, position map, geometry
+    (1, 3, 3, 8, 8, True, DILATED),
+    (1, 9, 3, 8, 8, True, DILATED),
+    (2, 2, 3, 8, 8, False, Geometry()),
+    (1, 5, 6, 3, 8, True, Geometry()),
+] + [(16, 32, 17, 384, 384, True, geometry) for geometry in (Geometry(), DILATED)] * GPU
+
+
+@only_triton
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case[:5])))
+def test_forward_and_both_gradients(kernels, case):
+    *sizes, geometry = case
+    x, grad, weight, position = operands(*sizes)
+    forward = Epilogue(addend=grad, relu=True, residual=grad)
+    assert_as_good_as_stock(kernels, "convolve", x, weight, position, geometry, forward)
+    backward = Epilogue(addend=x, gate=x)
+    assert_as_good_as_stock(
+        kernels, "convolve_backward", grad, x, weight, position, geometry, backward
+    )
+
+
+@only_triton
+def test_more_channels_than_one_program_takes(kernels):
+    x, grad, weight, _ = operands(1, 2, 2, 130, 2, False)
+    assert_as_good_as_stock(kernels, "convolve_backward", grad, x, weight, None, Geometry())
+    x, _, weight, _ = operands(1, 2, 2, 2, 130, False)
+    assert_as_good_as_stock(kernels, "convolve", x, weight, None, Geometry())
+
+
+@only_triton
+def test_zero_padding_and_sign_bits(kernels):
+    x, grad, weight, _ = operands(1, 1, 18, 8, 8, False)
+    geometry = Geometry(dilation=4, zero_padded=True)
+    through_relu = Epilogue(bias=fenced(8, dtype=BF16), relu=True)
+    out, signs = kernels.convolve_with_signs(x, weight, geometry, through_relu)
+    assert torch.equal(TORCH.gate(grad, signs), grad * (out > 0))
+    for epilogue in (through_relu, Epilogue(gate=signs)):
+        assert_as_good_as_stock(kernels, "convolve", x, weight, None, geometry, epilogue)
+
+
+@only_triton
+@pytest.mark.parametrize(("size", "gradient"), [(1e-12, 1e12), (1e9, 1e-25)])
+def test_sizes_far_outside_float16(kernels, size, gradient):
+    x, grad, weight, _ = operands(1, 4, 4, 8, 8, False)
+    x, grad = x * size, grad * gradient
+    assert_as_good_as_stock(kernels, "convolve", x, weight, None, Geometry())
+    assert_as_good_as_stock(kernels, "convolve_backward", grad, x, weight, None, Geometry())
+
+
+@only_triton
+def test_the_dc_bin_of_a_bright_image_does_not_drown_the_other_tiles(kernels):
+    """At 2048 px, features of mean 40 and deviation 1 have a DC bin of 10,000."""
+    x, _, weight, _ = operands(1, 4, 16, 32, 8, False)
+    x[0, 0, 0] = 1e4
+    exact = TORCH.convolve(*map(widened, (x, weight)), None, Geometry())
+    ours, stock = (p.convolve(x, weight, None, Geometry()) for p in (kernels, TORCH))
+    for part in (np.s_[:], np.s_[:, :, 4:]):
+        assert error(ours[part], exact[part]) <= 1.5 * error(stock[part], exact[part])
+
+
+@only_triton
+def test_the_largest_sum_does_not_overflow_and_zeros_stay_zeros(kernels):
+    x, grad, weight, _ = operands(1, 4, 4, toom_cook.MOST_CHANNELS, 1, False)
+    out = kernels.convolve(x.fill_(1), weight.fill_(1), None, Geometry())
+    assert error(out, torch.full(out.shape, 9.0 * toom_cook.MOST_CHANNELS)) < 2**-8
+    small = (x[..., :8].contiguous(), weight[:, :8], None, Geometry(), PLAIN)
+    assert not any(g.any() for g in kernels.convolve_backward(grad.zero_(), *small)[:2])
