@@ -24,7 +24,7 @@ from uffc_fast.hardware import autocast, resolve_precision
 from uffc_fast.inference.packing import packed
 from uffc_fast.training import memory
 from uffc_fast.training.config import TrainConfig, resolve
-from uffc_fast.training.memory.allocator import GIB, MARGIN, RUNTIME
+from uffc_fast.training.memory.allocator import GIB, MARGIN, RUNTIME, WORKSPACE
 from uffc_fast.training.memory.tally import Tally
 from uffc_fast.training.optimiser import Optimiser
 from uffc_fast.training.tasks.inpainting import Inpainting
@@ -58,7 +58,7 @@ def memory_of(task: Inpainting, optimiser: Optimiser, settings: MemorySettings) 
         task.backward(_batch(task.config), task.heaviest_phase(), optimiser.scale, settings)
     optimiser.zero_grad()
     kept = traffic(optimiser.state(), [network.state_dict() for network in task.frozen()])
-    return kept + tally.peak * (1 + MARGIN) + RUNTIME
+    return kept + tally.peak * (1 + MARGIN) + RUNTIME + WORKSPACE
 
 
 def _fastest_that_fits(task: Inpainting, optimiser: Optimiser, gib: float) -> MemorySettings:

@@ -86,7 +86,9 @@ def test_training_steps_give_the_references_losses(backend):
     batch = Batch(torch.rand(2, 3, 24, 32), torch.rand(2, 1, 24, 32) > 0.6).to(DEVICE)
     losses = collections.defaultdict(list)
     for name in ("reference", "torch", backend):
-        trainer = Trainer(Inpainting(config, DEVICE, Networks(small_model(width=2))))
+        # On a card, PyTorch's deterministic reflection has a wrong gradient for planes this small.
+        device = torch.device("cpu") if name == "reference" else DEVICE
+        trainer = Trainer(Inpainting(config, device, Networks(small_model(width=2))))
         # Or the first step would be the gradient's sign, which rounding decides near zero.
         trainer.optimiser.adams["model"].param_groups[0]["eps"] = 1e-3
         for step in range(2):

@@ -10,7 +10,7 @@ from support import DEVICE, GPU, small_model
 from uffc_fast.ops import backends
 from uffc_fast.ops.backends import auto, availability, trial
 from uffc_fast.ops.backends.call import Call
-from uffc_fast.ops.backends.protocol import Geometry
+from uffc_fast.ops.backends.protocol import Epilogue, Geometry
 from uffc_fast.ops.backends.torch import TORCH
 from uffc_fast.ops.backends.verdicts import Verdicts
 from uffc_fast.training.memory.tally import Tally
@@ -180,6 +180,24 @@ def test_the_real_kernels_pass_their_trials(candidates, tmp_path, monkeypatch):
         model(image, image[:, :1].round()).square().sum().backward()
     assert len(verdicts.known) > (20 if "triton" in candidates else 10)
     assert not [kind for kind, (_, why) in verdicts.known.items() if not why.endswith(" us")]
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_sign_bits_must_be_those_of_the_kernels_own_result(
+    candidates, backend, monkeypatch, spoilt
+):
+    """The library rounds before it adds, so near zero its signs differ from a fused kernel's."""
+    monkeypatch.setattr(trial, "device_seconds", lambda *_: 1)
+    x, addend = torch.randn(2, 1, 16, 16, 32, device=DEVICE).bfloat16()
+    weight = torch.randn(32, 32, 1, 1, device=DEVICE).bfloat16()
+    addend[:, 0] = -TORCH.convolve(x, weight, None, Geometry())[:, 0]
+    call = Call.of("convolve_with_signs", x, weight, Geometry(), Epilogue(addend=addend, relu=True))
+    kernels = candidates[f"{backend}-small"]
+    out, signs = call.on(kernels)
+    assert backend == "cuda" or not torch.equal(signs, call.on(TORCH)[1])
+    signs[-1] ^= spoilt
+    monkeypatch.setattr(kernels, "convolve_with_signs", lambda *_: (out, signs))
+    assert bool(trial.trial(call, {backend: kernels}).faults) == spoilt
 
 
 def test_a_t4_gets_every_kernel_that_suits_it(backend, monkeypatch):

@@ -11,8 +11,11 @@ from stand_in import CARD, FULL_CARD, GIB, Card
 import uffc_fast as uf
 from support import ROOT, TOY
 from uffc_fast.losses import pixels
-from uffc_fast.training import checkpoint
+from uffc_fast.ops.backends import availability
+from uffc_fast.training import checkpoint, memory
+from uffc_fast.training.config import resolve
 from uffc_fast.training.memory import allocator
+from uffc_fast.training.tasks import networks
 from uffc_fast.training.tasks.inpainting import Inpainting
 from uffc_fast.weights import tensors
 
@@ -71,6 +74,21 @@ with allocator.limited(torch.device("cpu"), 8):
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 def test_under_a_budget_the_cpu_gives_freed_tensors_back():
     assert int(subprocess.check_output([sys.executable, "-c", _FREED], cwd=ROOT)) < 32
+
+
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+@pytest.mark.parametrize("preset", ["uffc", "uffc-far"])
+def test_nothing_runs_on_the_kernels_before_it_is_on_the_card(
+    recipe, priors, monkeypatch, backend, preset
+):
+    """Networks are loaded and planned on the CPU, which a kernel back end refuses."""
+    given = {f"model.{key}": item for key, item in priors.items()} if "far" in preset else {}
+    config = resolve.from_scratch(recipe | given | {"preset": preset, "backend": backend})
+    monkeypatch.setattr(availability, "load", lambda *_: None)
+    with uf.use_backend(backend):
+        built = networks.build(config)
+        plan = memory.Planner(config, "bfloat16").fit(8 * GIB)
+    assert built.resnet is not None and plan.total < 8 * GIB
 
 
 def failing(monkeypatch, owner, name, error, calls):

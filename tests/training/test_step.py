@@ -12,6 +12,7 @@ from uffc_fast.data.batches import Batch
 from uffc_fast.losses import adversarial, perceptual, pixels
 from uffc_fast.training import memory
 from uffc_fast.training.config import resolve
+from uffc_fast.training.memory import allocator
 from uffc_fast.training.optimiser import MAX_BAD_STEPS
 from uffc_fast.training.tasks import networks
 from uffc_fast.training.tasks.inpainting import Inpainting, Phase
@@ -224,10 +225,13 @@ def test_the_prediction_equals_a_real_steps_tensors(recipe, lean):
     ],
 )
 def test_high_resolution_fits_a_small_card_unsplit(preset, size, batch, precision, gib):
+    """Also on a card that reports a little less than it was sold as, with the wider margin."""
     config = resolve.from_scratch({"preset": preset, "size": size, "batch": batch})
     unsplit = [lean for lean in memory.fastest_to_leanest(config) if lean.splits == 1]
-    plan = memory.Planner(config, precision).predict(unsplit[-1], size, batch)
-    assert plan.total <= gib * memory.GIB
+    plan = memory.Planner(config, precision, allocator.FRAGMENTED_MARGIN).predict(
+        unsplit[-1], size, batch
+    )
+    assert plan.total <= 7.75 / 8 * gib * memory.GIB
 
 
 def test_what_cannot_fit_is_refused_with_a_size_that_would():
@@ -247,7 +251,7 @@ def test_refusing_a_huge_size_takes_few_simulations():
     config = resolve.from_scratch({"preset": "tiny", "size": 8192, "batch": 64, "model.blocks": 1})
     planner = memory.Planner(config, "bfloat16")
     with pytest.raises(uf.InputError, match="would fit"):
-        planner.fit(0.8 * memory.GIB)
+        planner.fit(0.9 * memory.GIB)
     assert len(planner._plans) <= 5
 
 

@@ -61,14 +61,17 @@ class Runner:
 
         Raises `InputError` if the model's output is not finite.
         """
-        padded, mask = (mirrored(t.to(self._like)) for t in (image[None], hole[None, None]))
+        # The host only copies: its threads can take longer to wake than a card takes in all.
+        device, dtype = self._like.device, self._like.dtype
+        padded = mirrored(image[None].to(device).to(dtype))
+        mask = mirrored(hole[None, None].to(device).to(dtype))
         with torch.no_grad(), torch.cuda.device(padded.device if padded.is_cuda else -1):
             if self._graphed is None:
                 result = self._complete(padded, mask)
             else:
                 with self._graph_lock:
                     result = self._graphed(padded, mask)
-        result = result[0, :, : hole.shape[0], : hole.shape[1]].float().cpu()
+        result = result[0, :, : hole.shape[0], : hole.shape[1]].float()
         if not result.isfinite().all():
             raise InputError(f"the model's output is not finite in {self.precision}")
-        return result
+        return result.cpu()

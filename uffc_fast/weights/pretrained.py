@@ -13,6 +13,7 @@ from torch import Tensor
 from uffc_fast.errors import InputError
 from uffc_fast.models.mae import GRID, PATCH, Mae, MaeConfig
 from uffc_fast.models.resnet import FrozenResNet
+from uffc_fast.ops import use_backend
 from uffc_fast.settings import updated
 from uffc_fast.weights import tensors
 from uffc_fast.weights.sources import locate
@@ -53,7 +54,8 @@ def load_resnet(source: str) -> FrozenResNet:
     prefix = next((key.removesuffix(last) for key in state if key.endswith(last)), "")
     try:
         network = FrozenResNet(tensors.under(state, prefix))
-        network(torch.zeros(1, 3, 16, 16))
+        with use_backend("reference"):  # it is still on the CPU, where no kernel runs
+            network(torch.zeros(1, 3, 16, 16))
     except (KeyError, RuntimeError) as error:
         raise InputError(
             f"{source} is not a plain ResNet with timm's, torchvision's or ADE20K's keys: {error}"

@@ -15,6 +15,7 @@ from torch import Tensor
 from uffc_fast.hardware import is_out_of_memory
 from uffc_fast.ops.backends.call import Call
 from uffc_fast.ops.backends.torch import TORCH
+from uffc_fast.ops.backends.torch.epilogue import pack_signs
 from uffc_fast.ops.tensors import allows_tf32
 
 DISAGREED = "disagreed"
@@ -90,8 +91,6 @@ def _pieces(ours: Tensor, expected: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 def _agrees(ours: Tensor, expected: Tensor, tolerance: float) -> bool:
     if (ours.shape, ours.dtype) != (expected.shape, expected.dtype):
         return False
-    if not ours.is_floating_point():
-        return all(torch.equal(a, b) for a, b in _pieces(ours, expected))
     strays, clipped, error, size = torch.zeros(4, dtype=torch.float64, device=ours.device)
     for a, b in _pieces(ours, expected):
         strays += (a.isnan() != b.isnan()).sum()
@@ -101,6 +100,14 @@ def _agrees(ours: Tensor, expected: Tensor, tolerance: float) -> bool:
     # NaN marks a clipped element, and rounding may move a few across the bound.
     few_strays = strays <= torch.minimum(clipped, 2 + clipped // 20)
     return bool(few_strays and error <= tolerance**2 * size)
+
+
+def _are_signs_of(signs: Tensor, image: Tensor) -> bool:
+    """They cannot be compared with `torch`'s, since rounding moves some values across zero."""
+    if signs.numel() * 8 != image.numel():
+        return False
+    pieces = zip(signs.split(_PIECE), image.flatten().split(8 * _PIECE), strict=True)
+    return all(torch.equal(bits, pack_signs(values)) for bits, values in pieces)
 
 
 def _proves_something(results: list[Tensor]) -> bool:
@@ -133,8 +140,13 @@ def trial(call: Call, kernels: Mapping[str, object]) -> Outcome | None:
     tolerance = _tolerance(call, results)
 
     def agrees(backend: object) -> bool:
-        pairs = zip(_tensors(call.on(backend)), results, strict=True)
-        return all(_agrees(ours, expected, tolerance) for ours, expected in pairs)
+        found = _tensors(call.on(backend))
+        return all(
+            _agrees(ours, expected, tolerance)
+            if expected.is_floating_point()
+            else _are_signs_of(ours, image=found[0])
+            for ours, expected in zip(found, results, strict=True)
+        )
 
     def seconds(backend: object) -> float:
         return device_seconds(functools.partial(call.on, backend), call.first.device)

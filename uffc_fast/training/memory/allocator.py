@@ -14,6 +14,8 @@ import torch
 GIB = 2**30
 # What no tensor shows. On a GPU: the context and kernels; on the CPU: Python and the libraries.
 RUNTIME = 0.7 * GIB
+# What a step needs however small it is: cuBLAS's workspaces, and `_OVERSHOOT`.
+WORKSPACE = 0.1 * GIB
 # Workspaces of cuDNN, cuFFT or oneDNN and the allocator's gaps, as a share of a step's tensors.
 MARGIN = 0.12
 # The same where a card's memory comes in segments of fixed size, whose gaps cannot be joined.

@@ -17,7 +17,7 @@ from uffc_fast.models.config import MIN_SIDE
 from uffc_fast.ops import backends
 from uffc_fast.ops.backends.protocol import Primitives
 from uffc_fast.training.config import TrainConfig
-from uffc_fast.training.memory.allocator import GIB, MARGIN, RUNTIME
+from uffc_fast.training.memory.allocator import GIB, MARGIN, RUNTIME, WORKSPACE
 from uffc_fast.training.memory.simulation import EmptyTensor, MemoizedPrimitives, Simulation
 from uffc_fast.training.memory.stand_ins import stand_in_networks
 from uffc_fast.training.optimiser import Optimiser
@@ -118,7 +118,7 @@ class Planner:
             parts = {
                 **self._fixed_parts,
                 "activations and gradients": peak,
-                "workspaces": self._margin * peak,
+                "workspaces": WORKSPACE + self._margin * peak,
                 "runtime": RUNTIME,
             }
             self._plans[key] = Plan(settings, parts)
@@ -182,7 +182,7 @@ class Planner:
         Memory is nearly linear in the area, so the secant method needs about three simulations.
         """
         settings = leanest.settings._replace(splits=1)
-        previous = _Point(area=0, total=sum(self._fixed_parts.values()) + RUNTIME)
+        previous = _Point(area=0, total=sum(self._fixed_parts.values()) + RUNTIME + WORKSPACE)
         if previous.total > budget:
             return 0
         latest = _Point(area=self._config.size**2, total=leanest.total)
