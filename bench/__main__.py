@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 
@@ -89,7 +89,7 @@ def _refuse_unknown(kind: str, given: Sequence[str], known: Sequence[str]) -> No
             raise InputError(f"there is no {kind} {name!r}; choose from {', '.join(known)}")
 
 
-def _entries(args: Any) -> list[suites.Entry]:
+def _entries(args: argparse.Namespace) -> list[suites.Entry]:
     _refuse_unknown("suite", args.suites, suites.SUITES)
     if args.modes:
         _refuse_unknown("mode", args.modes, list(torch._inductor.list_mode_options()))

@@ -16,7 +16,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -108,7 +107,7 @@ def _timings(out: Path, everything: bool) -> list[Job]:
     return found + [Job("speed-rest", [*command, "not headline"])] * everything
 
 
-def _records(log: Path) -> list[dict[str, Any]]:
+def _records(log: Path) -> list[report.Record]:
     lines = log.read_text(errors="replace").splitlines() if log.exists() else []
     return [json.loads(line) for line in lines if line.startswith('{"case"')]
 

@@ -6,7 +6,6 @@ They are counted as `bench.cost` counts, on its stand-in for an RTX 3060.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +52,7 @@ def unit_launches(
     }
 
 
-def saved(call: Callable[[], Any], module: nn.Module, backend: str, precision: str) -> float:
+def saved(call: Callable[[], object], module: nn.Module, backend: str, precision: str) -> float:
     """MiB of distinct storages that the backward pass keeps, the module's own aside."""
     storages = {}
 

@@ -14,7 +14,6 @@ import sys
 import tempfile
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -32,7 +31,7 @@ from uffc_fast.training.memory.allocator import GIB
 from uffc_fast.training.report import LOG
 
 
-def measure(settings: dict[str, Any], photos: Path | None) -> dict[str, Any]:
+def measure(settings: dict[str, object], photos: Path | None) -> dict[str, object]:
     config = resolve.from_scratch(resolve.requested(None, None, settings))
     precision = resolve_precision(config.precision, DEVICE)
     with allocator.limited(DEVICE, config.memory) as budget:

@@ -45,6 +45,11 @@ _PROGRAMS = {
         call="inpaint(model, image, mask)",
     ),
 }
+_DESCRIBE = """
+from uffc_fast.hardware import pick_device
+from uffc_fast.ops.backends.diagnosis import machine
+print(*machine(pick_device()).values(), sep="\\n")
+"""
 _MAKE = """
 import sys, pathlib, uffc_fast
 from uffc_fast.export.files import export
@@ -62,6 +67,7 @@ def _whole_process(folder: Path, model: Path, width: int, height: int, hole: int
     mask.paste(1, (1000, 1000, 1000 + hole, 1000 + hole))
     mask.save(folder / "mask.png")
     command = ["inpaint", folder / "photo.jpg", folder / "mask.png", "--model", model]
+    command += ["--out", folder / "result.png"]
     start = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, "-m", "uffc_fast", *map(str, command)], stdout=subprocess.DEVNULL
@@ -77,6 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, default=50)
     args = parser.parse_args()
+    subprocess.run([sys.executable, "-c", _DESCRIBE], check=True)
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "big-lama.safetensors")
         # In a process of its own, since a child's peak memory starts from its parent's.

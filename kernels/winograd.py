@@ -22,7 +22,6 @@ from uffc_fast.kernels.problem import Epilogue
 from uffc_fast.kernels.toom_cook import Peaks, Tiles
 
 _CHANNELS = 128  # on two warps: two values a thread, so that a tile's 36 stay in registers
-_REGISTERS = 168  # left to itself, ptxas spills to stay at 96
 _OPERAND_PEAK = tl.constexpr(toom_cook.OPERAND_PEAK)
 _LEAST_PEAK = tl.constexpr(toom_cook.LEAST_PEAK)
 
@@ -324,7 +323,7 @@ def _overlapping() -> toom_cook.Matrix:
 
 def _launch(which: Kernel, programs: int, channels: int, **keywords: object) -> None:
     grid = (programs, triton.cdiv(channels, _CHANNELS))
-    which[grid](C=channels, BC=_CHANNELS, num_warps=2, maxnreg=_REGISTERS, **keywords)
+    which[grid](C=channels, BC=_CHANNELS, num_warps=2, **keywords)
 
 
 def _grid_of(tiles: Tiles) -> dict[str, int]:
@@ -410,6 +409,7 @@ class TritonTransforms:
             positions=tiles.batch * tiles.height * tiles.width,
             roll=tiles.roll,
             MATRIX=_flat(toom_cook.OUTPUT),
+            maxnreg=168,  # left to itself, ptxas spills to stay at 96
             **_grid_of(tiles),
             **arguments(epilogue),
         )

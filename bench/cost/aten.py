@@ -49,7 +49,7 @@ _SELF_IS_NOT_READ = {
 _FFT_UNSCALED = 0
 
 
-def cudnn_layout(x: Tensor, weight: Tensor, *_: Any) -> torch.memory_format:
+def cudnn_layout(x: Tensor, weight: Tensor, *_: object) -> torch.memory_format:
     """A convolution runs channels-last if either operand is."""
     last = torch.channels_last in (suggest_memory_format(x), suggest_memory_format(weight))
     return torch.channels_last if last else torch.contiguous_format
@@ -63,7 +63,7 @@ def _copies_into(layout: torch.memory_format, *operands: Tensor) -> list[Launche
     return [_copy(t) for t in operands if not t.is_contiguous(memory_format=layout)]
 
 
-def _product(flops: int, operand: Tensor, *others: Any) -> Launches:
+def _product(flops: int, operand: Tensor, *others: object) -> Launches:
     return Launches(traffic(operand, others), flops, float32=operand.element_size() > 2)
 
 

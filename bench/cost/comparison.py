@@ -1,14 +1,12 @@
 """Estimates beside the times that were measured on a card."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from bench.cost.cards import CARDS, Card
 from bench.cost.cases import PICTURE, STEP, STOCK, Case
 from bench.cost.stored import estimates
 from bench.cost.tables import markdown
-
-Record = Mapping[str, Any]  # one case of `python -m bench`
+from bench.speed.report import Record
 
 # The timed paths that have counts, and the names that they are counted under.
 _COUNTED_AS = {

@@ -44,7 +44,7 @@ def _as_cpu(function: Callable[..., Any], position: int) -> Callable[..., Any]:
     """Autocast has no state for the meta device, which therefore borrows the CPU's."""
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         if args[position : position + 1] == ("meta",):
             args = (*args[:position], "cpu", *args[position + 1 :])
         if kwargs.get("device_type") == "meta":
@@ -59,7 +59,7 @@ def _autocast(function: Callable[..., Any]) -> Callable[..., Any]:
         eligible = x.is_floating_point() and x.dtype != torch.float64
         return x.to(torch.get_autocast_dtype("cpu")) if eligible else x
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         if torch.is_autocast_enabled("cpu"):
             args, kwargs = tree_map_only(Tensor, cast, (args, kwargs))
         return function(*args, **kwargs)
@@ -75,7 +75,7 @@ def _usual_kernel(operation: OpOverload) -> Callable[..., Any]:
 
 
 def _fused_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *_: Any, **__: Any
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *_: object, **__: object
 ) -> Tensor:
     if mask is not None:
         bias = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask

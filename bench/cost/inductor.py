@@ -180,10 +180,10 @@ def _schedule(graph: fx.GraphModule, is_backward: bool, is_inference: bool) -> _
 
 def _instead_of_code(
     graph: fx.GraphModule,
-    _: Any,
+    _: object,
     is_backward: bool = False,
     is_inference: bool = False,
-    **__: Any,
+    **__: object,
 ) -> Any:
     """A function from a list of the graph's inputs to a list of its outputs."""
     with _disable_current_modes(), torch.autocast("cpu", enabled=False):

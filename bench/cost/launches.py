@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -24,11 +24,11 @@ class Launches(NamedTuple):
         )
 
 
-def tensors(*things: Any) -> list[Tensor]:
+def tensors(*things: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(things) if isinstance(leaf, Tensor)]
 
 
-def traffic(*things: Any) -> int:
+def traffic(*things: object) -> int:
     """Bytes to go once through every tensor in `things`. A broadcast axis is read once."""
     return sum(
         math.prod(size for size, stride in zip(t.shape, t.stride(), strict=True) if stride)

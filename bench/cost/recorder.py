@@ -61,7 +61,7 @@ class Recorder(TorchDispatchMode):
         self.add(found)
         return result
 
-    def kernel(self, name: str, *arguments: Any) -> None:
+    def kernel(self, name: str, *arguments: object) -> None:
         self._kernels.append((name, len(self.rows)))
         self.add([Launches(traffic(arguments))])
 
@@ -69,7 +69,7 @@ class Recorder(TorchDispatchMode):
         """`product`, whose multiplying kernel is given the arithmetic."""
 
         @functools.wraps(product)
-        def call(*args: Any, **kwargs: Any) -> Tensor:
+        def call(*args: object, **kwargs: object) -> Tensor:
             result = product(*args, **kwargs)
             first, second = tensors(args, kwargs)[:2]
             kernel, index = next(k for k in reversed(self._kernels) if "product" in k[0])
@@ -96,7 +96,7 @@ class _Extension:
         self.addressed: dict[int, Tensor] = {}
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        def launch(*_: Any) -> None:
+        def launch(*_: object) -> None:
             self._recorder.kernel(name, list(self.addressed.values()))
             self.addressed.clear()
 
@@ -116,7 +116,7 @@ def _kernels_noted(recorder: Recorder) -> Iterator[None]:
     from uffc_fast.kernels.extension import ExtensionProducts
     from uffc_fast.kernels.products import TritonProducts
 
-    def run(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:
+    def run(kernel: Any, *args: object, grid: Any, **kwargs: object) -> None:
         if callable(grid) or all(grid):  # an empty grid only compiles
             recorder.kernel(kernel.fn.__name__, args, kwargs)
 

@@ -25,7 +25,7 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def seconds(call: Callable[[], Any], repeats: int = 1) -> float:
+def seconds(call: Callable[[], object], repeats: int = 1) -> float:
     synchronize()
     start = time.perf_counter()
     for _ in range(repeats):
@@ -87,7 +87,7 @@ def room() -> float:
     return torch.cuda.mem_get_info()[0] if GPU else math.inf
 
 
-def profile(call: Callable[[], Any]) -> tuple[float, float]:
+def profile(call: Callable[[], object]) -> tuple[float, float]:
     """The FLOPs of one call's library products, and its peak bytes beyond what was allocated."""
     peak = Peak()
     with _Counter() as tally:
@@ -95,7 +95,7 @@ def profile(call: Callable[[], Any]) -> tuple[float, float]:
     return tally.flops, peak.bytes() if GPU else tally.peak
 
 
-def replays_a_graph(call: Callable[[], Any]) -> bool:
+def replays_a_graph(call: Callable[[], object]) -> bool:
     """Makes the call, and says whether it replayed a CUDA graph.
 
     A caller may keep the `replay` that it found at capture, so watch every call from the first.
@@ -112,7 +112,7 @@ def replays_a_graph(call: Callable[[], Any]) -> bool:
     return replayed
 
 
-def watts(call: Callable[[], Any]) -> float | None:
+def watts(call: Callable[[], object]) -> float | None:
     """The card's power over the second half of 0.6 s of calls; NVML updates slowly."""
     if not GPU or importlib.util.find_spec("pynvml") is None:
         return None
@@ -134,7 +134,7 @@ def watts(call: Callable[[], Any]) -> float | None:
     return statistics.mean(samples[len(samples) // 2 :]) if samples else None
 
 
-def trace(calls: Mapping[str, Callable[[], Any]], path: Path) -> None:
+def trace(calls: Mapping[str, Callable[[], object]], path: Path) -> None:
     """A Chrome trace of one call of each path, each in a range that Nsight also shows."""
     with torch.profiler.profile(record_shapes=True) as profiler:
         for name, call in calls.items():

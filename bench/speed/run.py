@@ -14,19 +14,19 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from bench.speed import agreement, measure
 from bench.speed.case import DEVICE, GPU, HALF, STOCK, Case, Path
+from bench.speed.report import Record
 from bench.speed.suites import Entry
 from uffc_fast.errors import NoRoomError
 from uffc_fast.hardware import is_out_of_memory
 from uffc_fast.ops.backends.diagnosis import machine
 from uffc_fast.training.memory import allocator
 
-Record = dict[str, Any]
 Result = TypeVar("Result")
 
 _ROUND_SECONDS = 0.05

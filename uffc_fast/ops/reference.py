@@ -110,12 +110,18 @@ def ffc_unit(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d, fourier: Fourier 
     return fourier.image(y, height, width).to(x.dtype)
 
 
+def _replicated(x: Tensor, count: int, dim: int) -> Tensor:
+    """Not by `F.pad`, whose gradient Inductor gives the wrong strides beside a convolution."""
+    first, last = x.narrow(dim, 0, 1), x.narrow(dim, -1, 1)
+    return torch.cat([first] * count + [x] + [last] * count, dim)
+
+
 def aggregate(x: Tensor, attention: Tensor) -> Tensor:
     """FAR's prior attention as published: the patches are a transposed convolution's filters."""
     batch, channels, height, width = x.shape
     grid = round(attention.shape[1] ** 0.5)
     rows, columns = height // grid, width // grid
-    padded = F.pad(x, (columns // 2, columns // 2, rows // 2, rows // 2), mode="replicate")
+    padded = _replicated(_replicated(x, rows // 2, dim=2), columns // 2, dim=3)
     patches = F.unfold(padded, (2 * rows, 2 * columns), stride=(rows, columns))
     filters = patches.transpose(1, 2).reshape(-1, channels, 2 * rows, 2 * columns)
     weights = attention.to(x.dtype).transpose(1, 2).reshape(1, -1, grid, grid)
