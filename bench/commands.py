@@ -14,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -37,7 +38,7 @@ def _uffc(*words: object) -> None:
             raise
 
 
-def _train(photos: Path, run: Path, settings: Mapping[str, object]) -> list[dict[str, float]]:
+def _train(photos: Path, run: Path, settings: Mapping[str, Any]) -> list[dict[str, float]]:
     flags = [word for key, item in settings.items() for word in ("--set", f"{key}={item}")]
     _uffc("train", photos, "--out", run, *flags)
     records = map(json.loads, (run / LOG).read_text().splitlines())
@@ -61,8 +62,8 @@ def _psnr_in_hole(run: Path, photo: Path, mask: Path, backend: str) -> float:
 
 
 def compare(
-    backends: Sequence[str], settings: dict[str, object], photos: Path, photo: Path, mask: Path
-) -> list[dict[str, object]]:
+    backends: Sequence[str], settings: dict[str, Any], photos: Path, photo: Path, mask: Path
+) -> list[dict[str, Any]]:
     """One record for each back end. `reference` gets no memory cap, or it would split its batch."""
     config, found = resolve.from_scratch(resolve.requested(None, None, settings)), []
     with tempfile.TemporaryDirectory() as name:

@@ -14,6 +14,7 @@ import sys
 import tempfile
 from logging.handlers import BufferingHandler
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -31,7 +32,7 @@ from uffc_fast.training.memory.allocator import GIB
 from uffc_fast.training.report import LOG
 
 
-def measure(settings: dict[str, object], photos: Path | None) -> dict[str, object]:
+def measure(settings: dict[str, Any], photos: Path | None) -> dict[str, Any]:
     config = resolve.from_scratch(resolve.requested(None, None, settings))
     precision = resolve_precision(config.precision, DEVICE)
     with allocator.limited(DEVICE, config.memory) as budget:
