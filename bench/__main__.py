@@ -22,6 +22,7 @@ from bench.speed.case import DEVICE, GPU, HALF, Options, Shape
 from uffc_fast.errors import InputError
 from uffc_fast.hardware import Precision
 from uffc_fast.ops.backends.diagnosis import machine
+from uffc_fast.outputs import check_writable
 
 
 def _shape(text: str) -> Shape:
@@ -113,15 +114,17 @@ def _entries(args: argparse.Namespace) -> list[suites.Entry]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
+    timing = args.compile_only is None
     try:
         entries = _entries(args)
+        if timing and not args.list:
+            check_writable(args.out / "speed.jsonl")
     except InputError as error:
         parser.error(str(error))
     if args.list:
         print("\n".join(entry.name + " (headline)" * entry.headline for entry in entries))
         return 0
 
-    timing = args.compile_only is None
     if timing:
         args.out.mkdir(parents=True, exist_ok=True)
         print(*machine(DEVICE).values(), sep="\n", flush=True)

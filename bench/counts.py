@@ -5,7 +5,8 @@
 They are counted as `bench.cost` counts, on its stand-in for an RTX 3060.
 """
 
-from collections.abc import Callable
+import argparse
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -107,5 +108,15 @@ def table() -> str:
     return markdown(["For one 256 px image", *header], rows)
 
 
-if __name__ == "__main__":
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench.counts",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.parse_args(argv)
     print(table())
+
+
+if __name__ == "__main__":
+    main()

@@ -22,7 +22,7 @@ from bench.speed import agreement, measure
 from bench.speed.case import DEVICE, GPU, HALF, STOCK, Case, Path
 from bench.speed.report import Record
 from bench.speed.suites import Entry
-from uffc_fast.errors import NoRoomError
+from uffc_fast.errors import InputError, NoRoomError
 from uffc_fast.hardware import is_out_of_memory
 from uffc_fast.ops.backends.diagnosis import machine
 from uffc_fast.training.memory import allocator
@@ -88,7 +88,8 @@ def _noting_trouble(into: Record) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        say(traceback.format_exc())
+        if not isinstance(error, InputError):  # whose message says it all
+            say(traceback.format_exc())
         first_line = str(error).strip().partition("\n")[0]
         into["error"] = f"{type(error).__name__}: {first_line}"
     finally:

@@ -184,6 +184,19 @@ def test_bad_arguments_are_refused(capsys, arguments):
     assert len(capsys.readouterr().err.splitlines()) == 2
 
 
+def test_an_out_that_is_a_file_is_refused(tmp_path, capsys):
+    (tmp_path / "taken").touch()
+    with pytest.raises(SystemExit, match="2"):
+        main(["loader", "--small", "--out", str(tmp_path / "taken")])
+    assert "taken is not a writable folder" in capsys.readouterr().err
+
+
+def test_a_shape_that_the_unit_refuses_gets_no_traceback(tmp_path, capsys):
+    assert main(["unit", "--shape", "1x1x1", "--modes=", "--out", str(tmp_path)]) == 1
+    printed = capsys.readouterr()
+    assert "size >= (3, 4)" in printed.out and "Traceback" not in printed.err
+
+
 def test_the_help_is_short(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--help"])

@@ -54,3 +54,9 @@ def test_more_memory_is_caught(monkeypatch):
     monkeypatch.setattr(batchnorm, "Origin", lambda *_: None)
     monkeypatch.setattr(frozen, "uses_reference", lambda: True)
     assert set(broken_promises("triton")) == {"by the generator", "by the frozen ResNet"}
+
+
+def test_help_is_printed_in_place_of_the_counts(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        counts.main(["--help"])
+    assert capsys.readouterr().out.startswith("usage: python -m bench.counts")

@@ -188,6 +188,8 @@ def test_a_batch_that_cannot_fit_is_never_built(photos, tmp_path, monkeypatch):
         ("train", {"size_cycle": 8}),
         ("train", {"warmup": 3, "max_warmup": 9}),
         ("train", {"preset": "tiny", "discriminator_lr": 0.1}),
+        ("plan", {"preset": "tiny", "loss.r1": 5}),
+        ("plan", {"preset": "tiny", "loss.feature_distance": "l1"}),
         ("train", {"preset": "lama", "model.adaclip": False}),
         ("train", {"model.mae": "other"}),
         ("plan", {"size_cycle": 8}),

@@ -53,7 +53,9 @@ def check(config: TrainConfig, overrides: Mapping[str, object]) -> None:
         _refuse(asked, ["max_warmup"], "when warmup is set")
     if not config.loss.needs_discriminator:
         reason = "without loss.adversarial or loss.feature_matching"
-        _refuse(asked, ["discriminator_lr", "discriminator_warmup"], reason)
+        _refuse(asked, ["discriminator_lr", "discriminator_warmup", "loss.r1"], reason)
+    if not config.loss.feature_matching:
+        _refuse(asked, ["loss.feature_distance"], "without loss.feature_matching")
     if config.model.unit != "uffc":
         _refuse(asked, _OF_THE_UFFC_UNIT, f"on the {config.model.unit} unit")
     if not config.model.has_priors:
