@@ -10,7 +10,6 @@ fills a photo on its own back end and on `reference`. The frozen networks have r
 import argparse
 import json
 import math
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ import numpy as np
 from PIL import Image
 
 from bench.fixtures import random_networks, sample_photos
+from bench.script import run_script
 from bench.speed.case import KERNELS
 from uffc_fast import cli
 from uffc_fast.settings import parse_assignments
@@ -127,4 +127,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_script(main)

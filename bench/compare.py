@@ -21,6 +21,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 import uffc_fast as uf
+from bench.script import run_script
 from bench.single_photo import telea
 from uffc_fast.data.batches import Batch
 from uffc_fast.data.crops import centre_crop
@@ -225,4 +226,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

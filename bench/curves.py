@@ -10,7 +10,6 @@ scikit-image's, and the two terms that need pretrained weights are off unless --
 import argparse
 import json
 import os
-import sys
 import tempfile
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from matplotlib.figure import Figure
 
 import uffc_fast as uf
 from bench.fixtures import sample_photos
+from bench.script import run_script
 from bench.speed.case import KERNELS
 from uffc_fast.settings import parse_assignments
 
@@ -101,4 +101,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_script(main)

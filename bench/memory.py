@@ -20,6 +20,7 @@ import torch
 
 import uffc_fast as uf
 from bench.fixtures import random_networks, sample_photos
+from bench.script import run_script
 from bench.speed.case import DEVICE, GPU, HALF
 from uffc_fast.hardware import peak_memory, resolve_precision
 from uffc_fast.ops import backends
@@ -102,4 +103,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_script(main)

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from bench.script import run_script
 from bench.speed.case import DEVICE
 from uffc_fast.data.batches import Batch
 from uffc_fast.losses import adversarial
@@ -87,4 +88,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bench.script import run_script
 from uffc_fast.data.crops import centre_crop
 from uffc_fast.data.folder import find_images, hold_out
 from uffc_fast.data.pictures.sheets import with_hole, write_sheet
@@ -108,4 +109,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

@@ -1,6 +1,10 @@
 """The scripts that train and compare. Nothing here is timed."""
 
 import json
+import runpy
+import sys
+
+import pytest
 
 from bench import compare, curves
 from support import TOY
@@ -27,3 +31,19 @@ def test_the_comparison_resumes(photos, tmp_path, monkeypatch):
 def test_curves_agree(tmp_path):
     settings = [f"{key}={value}" for key, value in (TOY | {"steps": 5}).items()]
     assert curves.main(["--out", str(tmp_path), "--set", *settings]) == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("bench.memory 33 1", "size must be a multiple of 8"),
+        ("bench.commands --set steps=0", "steps must be"),
+        ("bench.curves --set absent=1", "absent"),
+    ],
+)
+def test_bad_input_ends_a_script_with_its_message(command, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", command.split())
+    with pytest.raises(SystemExit, match=f"^error: .*{message}"):
+        runpy.run_module(sys.argv[0], run_name="__main__")
