@@ -6,10 +6,11 @@ from support import small_model, uffc
 from uffc_fast.export.files import check_target
 
 
-@pytest.mark.parametrize("kind", ["lama", "uffc-far"])
+@pytest.mark.parametrize("kind", ["lama", "uffc-far", "spatial"])
 def test_one_onnx_file_runs_at_any_size(tmp_path, kind, priors):
     runtime = pytest.importorskip("onnxruntime")
-    model = small_model(kind, **priors if kind == "uffc-far" else {})
+    settings = {"lama": {}, "uffc-far": priors, "spatial": {"unit": "spatial"}}[kind]
+    model = small_model(kind.replace("spatial", "lama"), blocks=2, **settings)
     for name, parameter in model.named_parameters():
         if name.endswith("scales"):
             parameter.data.fill_(1)
