@@ -143,6 +143,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if timing:
         print(f"\n{report.table(report.rows(records))}", flush=True)
         report.plot(report.read(args.out), args.out / "speed.png")
+    if timing and not any(record["paths"] or report.failed(record) for record in records):
+        run.say("Nothing was timed; the table says why.")
+        return 1
     return int(any(map(report.failed, records)))
 
 

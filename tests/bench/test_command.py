@@ -201,3 +201,8 @@ def test_the_help_is_short(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--help"])
     assert len(capsys.readouterr().out.splitlines()) < 50
+
+
+def test_timing_nothing_is_a_failure(tmp_path, capsys):
+    words = ["unit", "-k", "headline", "--small", "--modes=", "--paths=nope", f"--out={tmp_path}"]
+    assert main(words) == 1 and "its paths are published" in capsys.readouterr().out

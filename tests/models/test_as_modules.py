@@ -99,6 +99,18 @@ def test_a_cumulative_average_counts_its_batches(tmp_path):
     assert error(stem.norm.running_mean, stem.conv(torch.cat(batches)).mean((0, 2, 3))) < 1e-5
 
 
+@pytest.mark.parametrize("preset", ["tiny", "tiny-lama"])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_tracing_function_transforms_and_an_empty_batch(preset):
+    model = small_model(preset)
+    (image, other), mask = torch.rand(2, 2, 3, 32, 32), torch.rand(2, 1, 32, 32).round()
+    traced = torch.jit.trace(model, (image, mask), check_trace=False)
+    assert error(traced(other, mask), model(other, mask)) < 1e-5
+    (expected,) = torch.autograd.grad(model(image.requires_grad_(), mask).sum(), image)
+    assert error(torch.func.grad(lambda x: model(x, mask).sum())(image), expected) < 1e-3
+    assert model.complete(image[:0], mask[:0]).shape == (0, 3, 32, 32)
+
+
 def circular(model):
     for layer in layers(model).values():
         if isinstance(layer, nn.Conv2d):

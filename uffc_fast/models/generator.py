@@ -15,6 +15,7 @@ from uffc_fast.models.config import STRIDE, ModelConfig
 from uffc_fast.models.equalize import equalize
 from uffc_fast.models.layers import ConvNormRelu, ReflectConv2d, Upsample
 from uffc_fast.models.mae import Mae
+from uffc_fast.models.padding import known_equal
 from uffc_fast.models.priors import FrozenMae, Priors
 from uffc_fast.ops import Activation
 
@@ -111,6 +112,8 @@ class Generator(nn.Module):
     def forward(self, image: Tensor, mask: Tensor) -> Tensor:
         """The network's raw output, before equalization and compositing."""
         _check(image, mask)
+        if known_equal(image.shape[0], 0):
+            return image.clone()
         mask = mask.to(image.dtype)
         features = attention = None
         if self.priors is not None:

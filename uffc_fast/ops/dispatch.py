@@ -26,7 +26,12 @@ def uses_reference(compiler_fuses: bool = True) -> bool:
         compiler_fuses: whether `torch.compile` does as well with the stock operations as our
             kernels do. If so, it is given them on any back end.
     """
-    return backends.current() == "reference" or (compiler_fuses and torch.compiler.is_compiling())
+    if backends.current() == "reference":
+        return True
+    if torch.compiler.is_compiling():
+        return compiler_fuses
+    # Neither can follow a backward pass of our own.
+    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def is_unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:
