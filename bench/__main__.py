@@ -112,6 +112,7 @@ def _entries(args: argparse.Namespace) -> list[suites.Entry]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command on `argv`, and return its exit status."""
     parser = _parser()
     args = parser.parse_args(argv)
     timing = args.compile_only is None

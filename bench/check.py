@@ -159,6 +159,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the command on `argv`, and return its exit status."""
     args = _parser().parse_args(argv)
     if missing := [n for n in ("pytest", "timm") if importlib.util.find_spec(n) is None]:
         sys.exit(f'The check needs {" and ".join(missing)}: pip install -e ".[bench]"')

@@ -102,6 +102,7 @@ def _box_mask(photo: Path, path: Path) -> Path:
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the command on `argv`, and return its exit status."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

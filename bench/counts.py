@@ -39,6 +39,7 @@ def _features(batch: int, channels: int, precision: str) -> Tensor:
 def unit_launches(
     backend: str, precision: str, batch: int, channels: int = 192
 ) -> dict[str, float]:
+    """The unit's launches each way, and its traffic, for a `batch` of 256 px images."""
     with DEVICE:
         unit, x = uf.UnbiasedFourierUnit(channels), _features(batch, channels, precision)
     with standing_in(_CARD), recording(backend) as recorder:
@@ -102,6 +103,7 @@ def column(backend: str, precision: str) -> dict[str, str]:
 
 
 def table() -> str:
+    """The manual's table, in Markdown."""
     columns = [column(backend, precision) for backend, precision in COLUMNS]
     header = [f"`{backend}`, {precision}" for backend, precision in COLUMNS]
     rows = [[name, *(figures[name] for figures in columns)] for name in columns[0]]
@@ -109,6 +111,7 @@ def table() -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Print the table."""
     parser = argparse.ArgumentParser(
         prog="python -m bench.counts",
         description=__doc__,

@@ -15,6 +15,8 @@ ROOT = Path(__file__).parents[1]
 
 @dataclass(frozen=True)
 class Job:
+    """A command, and what it takes while it runs."""
+
     name: str
     command: Sequence[str]
     gib: float = 0.0  # of the card, with the process's context
@@ -23,11 +25,15 @@ class Job:
 
 
 class Room(NamedTuple):
+    """What the jobs share: the free memory of the card, and the processors."""
+
     gib: float
     cores: int
 
 
 class Result(NamedTuple):
+    """How a job ended."""
+
     state: str  # passed, FAILED, out of time or skipped
     seconds: float = 0.0
     detail: str = ""

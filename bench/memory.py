@@ -34,6 +34,7 @@ from uffc_fast.training.report import LOG
 
 
 def measure(settings: dict[str, Any], photos: Path | None) -> dict[str, Any]:
+    """Train with `settings`, on `photos` or on samples, and return the record of plan and peak."""
     config = resolve.from_scratch(resolve.requested(None, None, settings))
     precision = resolve_precision(config.precision, DEVICE)
     with allocator.limited(DEVICE, config.memory) as budget:
@@ -74,6 +75,7 @@ def measure(settings: dict[str, Any], photos: Path | None) -> dict[str, Any]:
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the command on `argv`, and return its exit status."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

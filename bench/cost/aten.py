@@ -174,6 +174,7 @@ _RULES: dict[Any, Callable[[Arguments, Any], list[Launches]]] = {
 def launches_of(
     operation: OpOverload, args: tuple[Any, ...], kwargs: Arguments, result: Any
 ) -> list[Launches]:
+    """What a call of `operation` that gave `result` would launch; nothing for a view."""
     packet, schema = operation.overloadpacket, operation._schema
     if operation.is_view or torch.Tag.inplace_view in operation.tags or packet in _NO_LAUNCH:
         return []

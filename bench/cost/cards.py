@@ -10,6 +10,8 @@ LAUNCH = 2.5e-6
 
 
 class Card(NamedTuple):
+    """The rates that estimates assume of a card, and the facts that choose its kernels."""
+
     name: str
     flops: float  # sustained, a second, in half-precision products that accumulate in float32
     bandwidth: float  # sustained bytes a second

@@ -10,6 +10,8 @@ HALF = "half"  # whichever half precision the card trains in
 
 
 class Case(NamedTuple):
+    """A training step, or a picture if not `training`."""
+
     training: bool
     preset: str
     size: int
@@ -34,6 +36,8 @@ PICTURE = Case(training=False, preset="big-lama", size=512, batch=1)
 
 
 class Count(NamedTuple):
+    """The launches of one case on one path."""
+
     case: Case
     path: str
     card: str  # the name of the card that it was counted for

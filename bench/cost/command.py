@@ -90,6 +90,7 @@ def _run(options: argparse.Namespace, case: Case | None) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command on `argv`, and return its exit status."""
     parser = _parser()
     options = parser.parse_args(arguments)
     case = _asked_case(options)

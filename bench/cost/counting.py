@@ -136,6 +136,7 @@ def _versions() -> str:
 
 
 def count(case: Case, path: str, card: Card) -> Count:
+    """Count `case` on `path`. Raises `InputError` for a case that `card` cannot run."""
     precision = card.half if case.precision == HALF else case.precision
     if precision == "bfloat16" != card.half:
         raise InputError(f"a {card.name} has no bfloat16")

@@ -25,6 +25,7 @@ class Launches(NamedTuple):
 
 
 def tensors(*things: object) -> list[Tensor]:
+    """Every tensor in `things`, however they are nested."""
     return [leaf for leaf in tree_leaves(things) if isinstance(leaf, Tensor)]
 
 

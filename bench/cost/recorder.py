@@ -32,6 +32,8 @@ _PRODUCTS: dict[str, Callable[[Tensor, Tensor, Tensor], int]] = {
 
 
 class Recorder(TorchDispatchMode):
+    """While it is in force, `rows` gathers every launch with the part that it belongs to."""
+
     def __init__(self) -> None:
         super().__init__()
         self.rows: list[Launches] = []

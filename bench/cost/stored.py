@@ -37,6 +37,7 @@ def _decoded(record: dict[str, Any]) -> Count:
 
 
 def load() -> list[Count]:
+    """Every committed count."""
     return [_decoded(record) for record in json.loads(FILE.read_text(encoding="utf-8"))["counts"]]
 
 
@@ -61,6 +62,7 @@ def counted_as(card: Card, path: str) -> Card:
 
 
 def counts_for(card: Card) -> list[Count]:
+    """The committed counts that serve for `card`."""
     return [count for count in load() if count.card == counted_as(card, count.path).name]
 
 

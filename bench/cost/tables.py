@@ -26,6 +26,7 @@ class Totals(NamedTuple):
 
 
 def totals(rows: Sequence[Launches], card: Card, batch: int) -> Totals:
+    """The sums of `rows`, which are those of a `batch`, with their estimated time on `card`."""
     return Totals(
         gflop=sum(row.flops for row in rows) / batch / 1e9,
         mb_in_products=sum(row.bytes for row in rows if row.flops) / batch / 1e6,
@@ -42,6 +43,7 @@ def _by_part(count: Count, card: Card) -> dict[str, Totals]:
 
 
 def record(count: Count, card: Card) -> dict[str, Any]:
+    """`count` part by part, as JSON takes it."""
     return {
         "case": count.case.title,
         "path": count.path,
@@ -116,6 +118,7 @@ def cards_table() -> str:
 
 
 def stored_report(card: Card) -> str:
+    """The table of all cards, and then the committed counts in full for `card`."""
     counts = stored.counts_for(card)
     versions = "; ".join(dict.fromkeys(count.versions for count in counts))
     return f"{cards_table()}\n\n{report(counts, card, _DETAILED)}\n\nCounted with {versions}."

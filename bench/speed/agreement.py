@@ -39,6 +39,7 @@ def rounding(precision: str) -> float:
 
 @contextlib.contextmanager
 def true_float32() -> Iterator[None]:
+    """Inside, float32 convolutions do not use tf32."""
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
@@ -91,6 +92,8 @@ def _norm(x: Tensor) -> float:
 
 
 class Yardstick:
+    """The error that each of a case's tensors is allowed, from float32's and stock's results."""
+
     def __init__(self, exact: Tensors, rounded: Iterable[Tensors], precision: str) -> None:
         self._exact = {name: tensor.float() for name, tensor in exact.items()}
         self._sizes = {name: _norm(tensor) for name, tensor in self._exact.items()}

@@ -34,6 +34,8 @@ _CALLS_BEFORE_CAPTURE = 3  # in which kernels are compiled, chosen and planned
 
 
 class Shape(NamedTuple):
+    """The size of a case: of its images, or of its planes."""
+
     batch: int
     height: int
     width: int
@@ -62,6 +64,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Path:
+    """One way to compute a case."""
+
     call: Callable[[], object]  # what is timed
     results: Callable[[], Tensors]  # makes the same calls, and returns all that they computed
     r1_call: Callable[[], object] | None = None  # replaces one `call` in `r1_every`

@@ -64,6 +64,7 @@ def _has_spandrel() -> bool:
 
 
 def inference(options: Options, shape: Shape) -> Case:
+    """big-lama on one picture. Raises `InputError` if `shape`'s batch is not 1."""
     if shape.batch != 1:
         raise InputError(f"inference takes one picture at a time, not {shape.batch}")
     images, masks = photos(*shape)

@@ -21,11 +21,13 @@ from uffc_fast.training.memory.tally import Tally
 
 
 def synchronize() -> None:
+    """Wait for the card, if there is one."""
     if GPU:
         torch.cuda.synchronize()
 
 
 def seconds(call: Callable[[], object], repeats: int = 1) -> float:
+    """The mean time of `call` over `repeats`, waiting for the card at both ends."""
     synchronize()
     start = time.perf_counter()
     for _ in range(repeats):
@@ -144,6 +146,7 @@ def trace(calls: Mapping[str, Callable[[], object]], path: Path) -> None:
 
 
 def summary(samples: list[float]) -> dict[str, float]:
+    """The median of `samples`, and their interquartile range."""
     low, median, high = (
         statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else samples * 3
     )

@@ -219,6 +219,7 @@ def _activation(options: Options, shape: Shape, channels: int) -> Tensor:
 
 
 def unit(options: Options, shape: Shape, kernel: int = 3) -> Case:
+    """The unbiased unit, forward and backward, on planes of `shape`."""
     channels = 8 if options.small else options.channels
     module = uf.UnbiasedFourierUnit(channels, (shape.height, shape.width), kernel)
     x = _activation(options, shape, channels)
@@ -228,6 +229,7 @@ def unit(options: Options, shape: Shape, kernel: int = 3) -> Case:
 
 
 def block(options: Options, shape: Shape) -> Case:
+    """One residual block, forward and backward, on planes of `shape`."""
     width = 4 if options.small else 64
     model = uf.create_model(width=width, blocks=1, position_size=(shape.height, shape.width))
     inputs = [_activation(options, shape, streams * width) for streams in (2, 6)]
@@ -248,6 +250,7 @@ def photos(batch: int, size: int, width: int | None = None) -> tuple[Tensor, Ten
 
 
 def generator(options: Options, shape: Shape) -> Case:
+    """The whole generator, forward and backward, on images of `shape`."""
     toy = {"width": 4, "blocks": 1} if options.small else {}
     model = uf.create_model("uffc", size=max(shape.height, shape.width), **toy)
     return _module_case(options, model, photos(*shape))

@@ -27,6 +27,7 @@ class Row(NamedTuple):
 
 
 def append(out: Path, record: Record) -> None:
+    """Add a case's `record` to the results in the folder `out`."""
     with (out / "speed.jsonl").open("a") as file:
         file.write(json.dumps(record) + "\n")
 
@@ -44,6 +45,7 @@ def _wrong(path: Record) -> bool:
 
 
 def failed(record: Record) -> bool:
+    """Whether the case, or any of its paths, raised or disagreed."""
     return "error" in record or any(map(_wrong, record["paths"].values()))
 
 
@@ -93,6 +95,7 @@ def _row(record: Record) -> Row:
 
 
 def rows(records: Iterable[Record]) -> list[Row]:
+    """One short row for each of `records`."""
     return [_row(record) for record in records]
 
 

@@ -38,6 +38,8 @@ _HEADROOM = 1.4
 
 @dataclass(frozen=True)
 class Settings:
+    """How cases are timed, and where their traces go."""
+
     out: pathlib.Path
     rounds: int = 7
     paths: tuple[str, ...] = ("*",)  # patterns
@@ -46,6 +48,7 @@ class Settings:
 
 
 def say(text: str) -> None:
+    """Show progress, apart from the results."""
     print(text, file=sys.stderr, flush=True)
 
 
@@ -255,6 +258,7 @@ def _fill_record(record: Record, asked: Entry, how: Settings) -> None:
 
 
 def time_case(entry: Entry, how: Settings) -> Record:
+    """Check and time the paths of `entry`. A failure is noted in the record, not raised."""
     record: Record = {
         "case": entry.name,
         "headline": entry.headline,

@@ -159,6 +159,7 @@ def _compile_parts(task: stock.StockStep, batch: Batch, parts: Collection[str]) 
 
 
 def step(options: Options, shape: Shape, preset: str) -> Case:
+    """A training step of `preset`, on images of `shape`."""
     given = {
         "preset": preset,
         "size": max(shape.height, shape.width),

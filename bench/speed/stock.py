@@ -30,6 +30,7 @@ _RECOMPILES = 64
 
 
 def eager(function: Callable[..., Any], fullgraph: bool = True) -> Callable[..., Any]:
+    """The `Compiler` that leaves `function` as it is."""
     return function
 
 

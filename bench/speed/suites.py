@@ -30,6 +30,8 @@ _TOY_BATCH, _TOY_SIDE = 2, 64
 
 @dataclass(frozen=True)
 class Entry:
+    """A case that can be named and chosen before it is built."""
+
     title: str  # the suite, and then the variant
     make: Callable[[Options, Shape], Case]
     shape: Shape

@@ -32,6 +32,8 @@ _GLIBC_KEEPS, _HEAP_KEEPS = 32 * 2**20, 4 * 2**20
 
 
 class Budget(NamedTuple):
+    """What a run may take, and the share that a plan adds to its tensors."""
+
     bytes: float  # for the whole run, `RUNTIME` included
     margin: float = MARGIN
 
