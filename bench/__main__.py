@@ -144,8 +144,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if timing:
         print(f"\n{report.table(report.rows(records))}", flush=True)
         report.plot(report.read(args.out), args.out / "speed.png")
-    if timing and not any(record["paths"] or report.failed(record) for record in records):
-        run.say("Nothing was timed; the table says why.")
+    if all(record.get("skipped", "").startswith(run.NO_SUCH_PATH) for record in records):
+        run.say("No path matches --paths; the table names them.")
         return 1
     return int(any(map(report.failed, records)))
 

@@ -29,6 +29,8 @@ from uffc_fast.training.memory import allocator
 
 Result = TypeVar("Result")
 
+NO_SUCH_PATH = "its paths are"  # how the reason starts for a case that --paths left empty
+
 _ROUND_SECONDS = 0.05
 _WARM_CALLS = 2 if GPU else 1
 _GRAPH_CALLS = 16  # the most that a path may take to capture its graph
@@ -245,7 +247,7 @@ def _fill_record(record: Record, asked: Entry, how: Settings) -> None:
     record |= {"tensors_checked": len(yardstick), "blind_spots": yardstick.blind_spots()}
     makers = _chosen(case, how.paths)
     if not makers:
-        record["skipped"] = f"its paths are {', '.join(case.paths)}"
+        record["skipped"] = f"{NO_SUCH_PATH} {', '.join(case.paths)}"
         return
     together = need * len(makers) <= measure.room()
     record["order"] = "in turns" if together else "one after another"
