@@ -7,15 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from uffc_fast.kernels.launch import device_function, kernel, relu, tile
+from uffc_fast.kernels.launch import device_function, kernel, load_float32, relu, tile
 from uffc_fast.kernels.problem import Epilogue
 
 _TILE = 2048  # elements in one program of the pass
-
-
-@device_function
-def _load(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.load(x, inside, other=0.0).to(tl.float32)
 
 
 @device_function
@@ -47,13 +42,13 @@ def store_with_epilogue(
     bit = tl.arange(0, 8)[None, None, :]
 
     if bias is not None:
-        v += _load(bias + n, n < N)
+        v += load_float32(bias + n, n < N)
     if addend is not None:
-        v += _load(addend + row * ADDEND_PITCH + n, inside)
+        v += load_float32(addend + row * ADDEND_PITCH + n, inside)
     if RELU:
         v = relu(v)
     if residual is not None:
-        v += _load(residual + at, inside)
+        v += load_float32(residual + at, inside)
     result = v.to(out.dtype.element_ty)
     if signs is not None:
         eights = tl.reshape(result, (BM, BN // 8, 8)).to(tl.float32)
@@ -64,7 +59,7 @@ def store_with_epilogue(
             packed = tl.load(gate + byte_at, byte_inside, other=0).to(tl.int32)
             shut = tl.reshape((packed[:, :, None] >> bit) & 1, (BM, BN)) == 0
         else:
-            shut = _load(gate + at, inside) <= 0
+            shut = load_float32(gate + at, inside) <= 0
         result = tl.where(shut, tl.zeros_like(result), result)
     tl.store(out + at, result, inside)
 
@@ -89,7 +84,7 @@ def _epilogue(
     m = tl.program_id(0) // ACROSS * BM + tl.arange(0, BM)
     first_n = tl.program_id(0) % ACROSS * BN
     n = first_n + tl.arange(0, BN)[None, :]
-    v = _load(x + m.to(tl.int64)[:, None] * N + n, (m < positions)[:, None] & (n < N))
+    v = load_float32(x + m.to(tl.int64)[:, None] * N + n, (m < positions)[:, None] & (n < N))
     store_with_epilogue(
         v,
         m,
@@ -156,3 +151,8 @@ def apply(x: Tensor, epilogue: Epilogue, out: Tensor, signs: Tensor | None = Non
         **arguments(epilogue),
     )
     return out
+
+
+def apply_(x: Tensor, epilogue: Epilogue) -> Tensor:
+    """`apply` in place. An empty `epilogue` launches nothing."""
+    return x if epilogue.is_empty else apply(x, epilogue, out=x)

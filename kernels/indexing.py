@@ -25,10 +25,16 @@ def unrolled(j: tl.tensor, size: int, roll: int) -> tl.tensor:
 
 
 @device_function
+def reflected(i: tl.tensor, size: int) -> tl.tensor:
+    """The entry that reflect padding puts at `i`, which may lie before 0 or from `size` on."""
+    j = tl.abs(i)
+    return tl.where(j >= size, 2 * size - 2 - j, j)
+
+
+@device_function
 def source(i: tl.tensor, side: tl.tensor, size: int, roll: int, PAD: tl.constexpr) -> tl.tensor:
     """The input that output `i` reads with the tap on `side` (-1, 0 or 1)."""
-    j = tl.abs(rolled(i, size, roll) + side * PAD)
-    return unrolled(tl.where(j >= size, 2 * size - 2 - j, j), size, roll)
+    return unrolled(reflected(rolled(i, size, roll) + side * PAD, size), size, roll)
 
 
 @device_function

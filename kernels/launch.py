@@ -66,3 +66,9 @@ def tile(size: int, largest: int) -> int:
 def relu(x: tl.tensor) -> tl.tensor:
     """It keeps a NaN, which `tl.maximum` would swallow."""
     return tl.where(x < 0, 0.0, x)
+
+
+@device_function
+def load_float32(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """The values at the addresses `x` in float32, and 0 where they are not `inside`."""
+    return tl.load(x, inside, other=0.0).to(tl.float32)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import triton.language as tl
 
-from uffc_fast.kernels.launch import device_function, kernel
+from uffc_fast.kernels.launch import device_function, kernel, load_float32
 
 
 @device_function
@@ -48,11 +48,6 @@ def _tile(pixels: int, C: tl.constexpr, BP: tl.constexpr, BC: tl.constexpr) -> t
 
 
 @device_function
-def _load(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.load(x, inside, other=0.0).to(tl.float32)
-
-
-@device_function
 def _store(x: tl.tensor, v: tl.tensor, inside: tl.tensor) -> None:
     tl.store(x, v.to(x.dtype.element_ty), inside)
 
@@ -86,7 +81,7 @@ def to_planes(
 ) -> None:
     """The change of layout alone."""
     _, at, inside, plane_at, in_plane = _tile(pixels, C, BP, BC)
-    _store_planes(planes + plane_at, _load(x + at, inside), in_plane)
+    _store_planes(planes + plane_at, load_float32(x + at, inside), in_plane)
 
 
 @kernel
@@ -101,7 +96,7 @@ def to_planes_with_range(
 ) -> None:
     """It also leaves each tile's sum, minimum and maximum in `partials`."""
     _, at, inside, plane_at, in_plane = _tile(pixels, C, BP, BC)
-    v = _load(x + at, inside)
+    v = load_float32(x + at, inside)
     slots = _own_partials(partials)
     tl.store(slots, tl.sum(v))
     tl.store(slots + 1, tl.min(tl.where(inside, v, float("inf"))))
@@ -122,9 +117,9 @@ def to_planes_unclipped(
 ) -> None:
     """`grad` where AdaClip did not cut. `partials` get each tile's sum of it, and of it x delta."""
     _, at, inside, plane_at, in_plane = _tile(pixels, C, BP, BC)
-    moved = _load(delta + at, inside)
+    moved = load_float32(delta + at, inside)
     unclipped = moved == moved
-    v = tl.where(unclipped, _load(grad + at, inside), 0.0)
+    v = tl.where(unclipped, load_float32(grad + at, inside), 0.0)
     slots = _own_partials(partials)
     tl.store(slots, tl.sum(v))
     tl.store(slots + 1, tl.sum(tl.where(unclipped, v * moved, 0.0)))
@@ -167,11 +162,11 @@ def from_planes_skip_clip(
 ) -> None:
     """The dynamic skip from `x`, and AdaClip. The planes' mean comes from `spectrum`'s DC bins."""
     image, at, inside, plane_at, in_plane = _tile(pixels, C, BP, BC)
-    given = _load(x + at, inside)
+    given = load_float32(x + at, inside)
     moved = _load_planes(planes + plane_at, in_plane) - given
     if CLIP:
         c = tl.arange(0, ALL_CHANNELS)
-        dc = _load(spectrum + image * bins * (2 * C) + 2 * c, c < C)
+        dc = load_float32(spectrum + image * bins * (2 * C) + 2 * c, c < C)
         moved += tl.load(ranges + image * 3) - tl.sum(dc) * (scale / C)
     moved *= branch_share(logit)
     v = given + moved
@@ -201,7 +196,7 @@ def from_planes_input_gradient(
     """It adds what reaches the unit's input through the skip and through the mean."""
     image, at, inside, plane_at, in_plane = _tile(pixels, C, BP, BC)
     v = _load_planes(planes + plane_at, in_plane)
-    moved = _load(delta + at, inside)
-    v += tl.where(moved == moved, _load(grad + at, inside), 0.0) * skip_share(logit)
+    moved = load_float32(delta + at, inside)
+    v += tl.where(moved == moved, load_float32(grad + at, inside), 0.0) * skip_share(logit)
     v += tl.load(sums + image * 2) * branch_share(logit)
     _store(out + at, v, inside)

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from uffc_fast.kernels.epilogue import apply, arguments, store_with_epilogue
-from uffc_fast.kernels.indexing import rolled, unrolled
+from uffc_fast.kernels.epilogue import apply_, arguments, store_with_epilogue
+from uffc_fast.kernels.indexing import reflected, rolled, unrolled
 from uffc_fast.kernels.launch import Kernel, device_function, kernel
 from uffc_fast.kernels.problem import Epilogue
 
@@ -22,13 +22,6 @@ def _tile(height: int, width: int, C: tl.constexpr, BP: tl.constexpr, BC: tl.con
     p = tl.program_id(0) % blocks * BP + tl.arange(0, BP)[:, None]
     c = tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
     return image, p // width, p % width, c, (p < height * width) & (c < C)
-
-
-@device_function
-def _reflected(i: tl.tensor, size: int, PAD: tl.constexpr) -> tl.tensor:
-    """What entry `i` of a padded axis is a copy of."""
-    j = tl.abs(i - PAD)
-    return tl.where(j >= size, 2 * size - 2 - j, j)
 
 
 @device_function
@@ -56,8 +49,8 @@ def _reflect(
 ) -> None:
     tall, wide = height + 2 * PAD, width + 2 * PAD
     image, row, column, c, inside = _tile(tall, wide, C, BP, BC)
-    from_row = unrolled(_reflected(row, height, PAD), height, roll)
-    from_column = _reflected(column, width, PAD)
+    from_row = unrolled(reflected(row - PAD, height), height, roll)
+    from_column = reflected(column - PAD, width)
     v = tl.load(x + ((image * height + from_row) * width + from_column) * C + c, inside)
     tl.store(out + ((image * tall + row) * wide + column) * C + c, v, inside)
 
@@ -140,5 +133,5 @@ def reflect(x: Tensor, pad: int, roll: int) -> Tensor:
 def reflect_backward(grad: Tensor, pad: int, roll: int, epilogue: Epilogue) -> Tensor:
     """The adjoint of `reflect`, and then `epilogue`. It may overwrite `grad`."""
     if not pad:
-        return grad if epilogue.is_empty else apply(grad, epilogue, out=grad)
+        return apply_(grad, epilogue)
     return _launch(_reflect_backward, grad, -2 * pad, pad, roll, **arguments(epilogue))

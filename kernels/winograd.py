@@ -16,7 +16,7 @@ from torch import Tensor
 
 from uffc_fast.kernels import reflection, toom_cook
 from uffc_fast.kernels.epilogue import arguments, store_with_epilogue
-from uffc_fast.kernels.indexing import unrolled
+from uffc_fast.kernels.indexing import reflected, unrolled
 from uffc_fast.kernels.launch import Kernel, device_function, kernel
 from uffc_fast.kernels.problem import Epilogue
 from uffc_fast.kernels.toom_cook import Peaks, Tiles
@@ -91,8 +91,7 @@ def _locate(tile: tl.tensor, down: int, across: int, DILATION: tl.constexpr) -> 
 def _read_from(i: tl.tensor, size: int, REFLECTED: tl.constexpr) -> tuple:
     """The entry of an axis that stands at `i`, and whether there is one."""
     if REFLECTED:
-        i = tl.abs(i)
-        i = tl.where(i >= size, 2 * size - 2 - i, i)
+        i = reflected(i, size)
     return i, (i >= 0) & (i < size)
 
 
@@ -344,7 +343,12 @@ class TritonTransforms:
 
     @staticmethod
     def _transformed(
-        x: Tensor, peak: Tensor, tiles: Tiles, run: range, matrix: toom_cook.Matrix, reflected: bool
+        x: Tensor,
+        peak: Tensor,
+        tiles: Tiles,
+        run: range,
+        matrix: toom_cook.Matrix,
+        is_reflected: bool,
     ) -> Tensor:
         out = x.new_empty(36, len(run), x.shape[-1], dtype=torch.float16)
         _launch(
@@ -358,7 +362,7 @@ class TritonTransforms:
             roll=tiles.roll,
             MATRIX=_flat(matrix),
             SIDE=len(matrix[0]),
-            REFLECTED=reflected,
+            REFLECTED=is_reflected,
             **_grid_of(tiles),
         )
         return out

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from uffc_fast.kernels import batchnorm, fourier, operands, reflection
-from uffc_fast.kernels.epilogue import apply, new_signs
+from uffc_fast.kernels.epilogue import apply, apply_, new_signs
 from uffc_fast.kernels.extension import ExtensionProducts
 from uffc_fast.kernels.problem import TILINGS, Problem, Products
 from uffc_fast.kernels.products import TritonProducts
@@ -62,10 +62,7 @@ class _RoundTheLibrary(LibraryConvolutions):
 
     reflect = staticmethod(reflection.reflect)
     reflect_backward = staticmethod(reflection.reflect_backward)
-
-    @staticmethod
-    def finish(x: Tensor, epilogue: Epilogue) -> Tensor:
-        return x if epilogue.is_empty else apply(x, epilogue, out=x)
+    finish = staticmethod(apply_)
 
     def convolve_with_signs(
         self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
@@ -123,7 +120,7 @@ class KernelPrimitives:
         return self._tiling is not None and self._problem(*call.convolution) is not None
 
     def _takes_winograd(self, x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-        """Its error is that of bfloat16's own rounding, and four times that of float16's."""
+        """Its error is about that of bfloat16's own rounding, which is too much for float16."""
         allowed = self._may_use_winograd and x.dtype == torch.bfloat16
         return allowed and winograd.applies(x, weight, geometry)
 
