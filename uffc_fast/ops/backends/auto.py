@@ -58,6 +58,12 @@ class Candidate(Protocol):
         """Whether it has code of its own for `call`."""
 
 
+@functools.cache
+def _label(kind: tuple[Hashable, ...]) -> str:
+    """A verdict's key. Until the trials begin, every call of a kind that has none asks for it."""
+    return " ".join(map(str, kind)).replace("torch.", "")
+
+
 class Auto(Router):
     """`Primitives` that send each kind of call to the winner of its trial, or else to `torch`.
 
@@ -83,13 +89,14 @@ class Auto(Router):
         kind = call.kind()
         stage = self._workload.tick()
         may_choose = stage > Stage.LIBRARY and not is_capturing(call.first.device)
-        if kind not in self._chosen and may_choose and (choice := self._choose(call, stage)):
-            self._chosen[kind] = choice
+        if kind not in self._chosen and may_choose:
+            choice = self._choose(call, _label(kind), stage)
+            if choice is not None:
+                self._chosen[kind] = choice
         return call.on(self._chosen.get(kind, TORCH))
 
-    def _choose(self, call: Call, stage: Stage) -> object | None:
+    def _choose(self, call: Call, label: str, stage: Stage) -> object | None:
         """The back end for calls of this kind; None if a later call has to settle that."""
-        label = " ".join(map(str, call.kind())).replace("torch.", "")
         if label in self._verdicts.known:
             winner, _ = self._verdicts.known[label]
         elif stage == Stage.TRIALS and (tried := self._try(call, label)):
