@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from uffc_fast import __version__
-from uffc_fast.cli import evaluation, inference, system, training
+from uffc_fast.cli import evaluation, export, inference, system, training
 from uffc_fast.console import printable
 from uffc_fast.errors import Interrupted, UffcError
 
@@ -31,7 +31,7 @@ for command in (
     training.plan,
     evaluation.evaluate,
     evaluation.masks,
-    inference.export,
+    export.export,
     system.doctor,
 ):
     app.command()(command)

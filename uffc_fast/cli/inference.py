@@ -1,29 +1,17 @@
-"""`uffc inpaint`, `uffc demo` and `uffc export`."""
+"""`uffc inpaint` and `uffc demo`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from uffc_fast.cli.options import Backend, Device, Mae, Overwrite, Precision
+from uffc_fast.cli.options import Backend, Device, Mae, Overwrite, Precision, load_model
 from uffc_fast.console import printable
 from uffc_fast.errors import InputError
-
-if TYPE_CHECKING:
-    from uffc_fast.models.generator import Generator
 
 Steps = Annotated[
     int | None, typer.Option(min=1, help="The most steps of learning from the photo.")
 ]
-
-
-def _load(source: Path, mae: str | None) -> "Generator":
-    from uffc_fast import load
-
-    model = load(source, mae)
-    if mae is not None and not model.config.has_priors:
-        raise InputError(f"--mae has no effect on {source}, which is a model without priors")
-    return model
 
 
 def inpaint(
@@ -66,7 +54,6 @@ def inpaint(
     from uffc_fast.hardware import announce, pick_device
     from uffc_fast.inference import files
     from uffc_fast.inference.inpainter import Inpainter
-    from uffc_fast.weights.sources import locate
 
     if mae is not None and model is None:
         raise InputError("--mae has no effect without --model")
@@ -75,7 +62,7 @@ def inpaint(
     announce(chosen)
     with use_backend(backend or "auto"):
         inpainter = Inpainter(
-            None if model is None else _load(locate(model), mae).to(chosen),
+            None if model is None else load_model(model, mae, chosen),
             precision=precision,
             full=full,
             invert=invert,
@@ -105,21 +92,3 @@ def demo(
 
     psnr = run(out, steps, overwrite)
     print(f"{printable(out or DEFAULT_SHEET)}: {psnr:.1f} dB PSNR inside the hole")
-
-
-def export(
-    model: Annotated[str, typer.Argument(help="A file, folder or Hugging Face repository.")],
-    out: Annotated[
-        Path, typer.Argument(help=".onnx; or .safetensors, .pt or .pth for LaMa's layout.")
-    ],
-    mae: Mae = None,
-) -> None:
-    """Write a model as ONNX, or in LaMa's key layout."""
-    from uffc_fast.export.files import check_target
-    from uffc_fast.export.files import export as run
-    from uffc_fast.weights.sources import locate
-
-    source = locate(model)
-    check_target(out, [source, None if mae is None else Path(mae)])
-    run(_load(source, mae), out)
-    print(printable(out))

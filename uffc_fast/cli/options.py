@@ -1,11 +1,18 @@
 """Options and printing that several commands share."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from uffc_fast.console import printable
+from uffc_fast.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+    from uffc_fast.models.generator import Generator
 
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:1 and so on. By default a GPU, if any.")
@@ -19,6 +26,18 @@ Overwrite = Annotated[
     bool,
     typer.Option("--overwrite", help="Replace earlier results whose names you did not give."),
 ]
+
+
+def load_model(
+    source: str | Path, mae: str | None, device: "torch.device | str" = "cpu"
+) -> "Generator":
+    """The model that a command's `--model` and `--mae` name."""
+    from uffc_fast import load
+
+    model = load(source, mae, device)
+    if mae is not None and not model.config.has_priors:
+        raise InputError(f"--mae has no effect on {source}, which is a model without priors")
+    return model
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

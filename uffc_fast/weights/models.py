@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from uffc_fast.errors import InputError
+from uffc_fast.hardware import pick_device
 from uffc_fast.models import config as configs
 from uffc_fast.models.config import ModelConfig
 from uffc_fast.models.discriminator import Discriminator
@@ -123,19 +124,24 @@ def create_model(preset: str = "uffc", **overrides: object) -> Generator:
 
 
 def load(
-    source: str | os.PathLike[str] | Mapping[str, Tensor], mae: str | None = None
+    source: str | os.PathLike[str] | Mapping[str, Tensor],
+    mae: str | None = None,
+    device: torch.device | str = "cpu",
 ) -> Generator:
-    """A generator, on the CPU and in evaluation mode. Nothing in the file is run.
+    """A generator in evaluation mode. Nothing in the file is run.
 
     Args:
         source: a file, a folder, a Hugging Face repository's name or a state dict. Besides our
             models, checkpoints and state dicts it may hold weights in LaMa's key layout, with
             either unit.
         mae: where a model with priors finds its MAE, if that has moved.
+        device: where to put the model, such as `cuda`.
 
     Raises:
-        InputError: `source` is missing or damaged, or has parts that would be dropped.
+        InputError: `source` is missing or damaged, or has parts that would be dropped; or there is
+            no such device.
     """
+    chosen = pick_device(str(device))
     if isinstance(source, Mapping):
         state, header = tensors.unpack(source)
         model = generator_from(state, header, source="the state dict")
@@ -145,4 +151,4 @@ def load(
         model = generator_from(state, header, source=path)
     if model.config.has_priors:
         attach_mae(model, source=mae)
-    return model
+    return model.to(chosen)
