@@ -39,12 +39,12 @@ from uffc_fast.training.config import resolve
 Scores = dict[str, float]
 Runs = dict[str, list[Path]]  # each variant's folders, one for each seed
 
-_SCORES = "scores.json"
+SCORES = "scores.json"
 _EXAMPLES = 8
 _COLOURS = 10  # in matplotlib's cycle
 
 
-class _Protocol(NamedTuple):
+class Protocol(NamedTuple):
     """What every run is trained and scored on."""
 
     train: Path
@@ -94,7 +94,7 @@ def clipping(model: Generator, val: Path) -> Scores:
     return {"clipped": clipped / outputs, "at corners": at_corners / max(clipped, 1)}
 
 
-def _score(method: Scorable, protocol: _Protocol) -> Scores:
+def _score(method: Scorable, protocol: Protocol) -> Scores:
     scores: Scores = {}
     for times, limit in protocol.scored.items():
         report = uf.evaluate(
@@ -112,18 +112,26 @@ def _score(method: Scorable, protocol: _Protocol) -> Scores:
     return scores
 
 
-def _complete(run: Path, settings: Mapping[str, Value] | None, protocol: _Protocol) -> None:
-    """Train and score one run, unless it is done or another process has it. None is Telea."""
+def complete(
+    run: Path, settings: Mapping[str, Value] | None, protocol: Protocol, init: Path | None = None
+) -> None:
+    """Train `run` from `init` and score it, unless it is done or another process has it.
+
+    Without `settings`, Telea is scored.
+    """
     with contextlib.suppress(Timeout), FileLock(f"{run}.lock", timeout=0):
-        if (run / _SCORES).exists():
+        if (run / SCORES).exists():
             return
         if settings is None:
             scores = _score(telea, protocol)
         else:
             resume = (run / checkpoint.CHECKPOINT).exists()
-            model = uf.train(protocol.train, run, resume=resume, val=protocol.val, **settings)
+            init = None if resume else init
+            model = uf.train(
+                protocol.train, run, init=init, resume=resume, val=protocol.val, **settings
+            )
             scores = _score(model, protocol) | clipping(model, protocol.val)
-        with atomic_write(run / _SCORES) as temporary:
+        with atomic_write(run / SCORES) as temporary:
             temporary.write_text(json.dumps(scores))
 
 
@@ -153,16 +161,23 @@ def _cell(seeds: list[Scores], column: str) -> str:
     return f"{np.mean(values):.{digits}f}{spread}"
 
 
-def _table(runs: Runs) -> str:
+def markdown(rows: list[list[str]]) -> str:
+    """A table whose first row is its header."""
+    header, *body = rows
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *body))
+
+
+def score_table(runs: Runs) -> str:
+    """The scores of each variant, over its seeds."""
     found = {
-        name: [json.loads((run / _SCORES).read_text()) for run in group]
+        name: [json.loads((run / SCORES).read_text()) for run in group]
         for name, group in runs.items()
     }
     columns = list(dict.fromkeys(key for first, *_ in found.values() for key in first))
-    rows = [["variant", *columns], ["---"] * (len(columns) + 1)]
+    rows = [["variant", *columns]]
     for name, seeds in found.items():
         rows.append([name, *(_cell(seeds, column) for column in columns)])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return markdown(rows)
 
 
 def _draw_curves(runs: Runs, path: Path) -> None:
@@ -179,7 +194,8 @@ def _draw_curves(runs: Runs, path: Path) -> None:
     figure.savefig(path)
 
 
-def _draw_sheet(runs: Runs, protocol: _Protocol, path: Path) -> None:
+def draw_sheet(runs: Runs, protocol: Protocol, path: Path) -> None:
+    """Write a few fills by the first seed of each variant to `path`."""
     models = [uf.load(first / checkpoint.MODEL) for first, *_ in runs.values()]
     rows = []
     for photo, hole in _examples(protocol.val, protocol.size):
@@ -202,7 +218,7 @@ def main(argv: list[str] | None = None) -> None:
     scale = table["scales"][args.scale]
     common = resolve.requested(None, None, scale["settings"])
     size = resolve.from_scratch(common).size
-    protocol = _Protocol(train=args.train, val=args.val, size=size, scored=scale["scored"])
+    protocol = Protocol(train=args.train, val=args.val, size=size, scored=scale["scored"])
     args.out.mkdir(parents=True, exist_ok=True)
 
     runs: Runs = {}
@@ -212,16 +228,16 @@ def main(argv: list[str] | None = None) -> None:
         runs[name] = [args.out / f"{folder}-{seed}" for seed in seeds]
         settings = common | variant.get("settings", {})
         for seed, run in enumerate(runs[name]):
-            _complete(run, settings | {"seed": seed}, protocol)
+            complete(run, settings | {"seed": seed}, protocol)
     baseline = args.out / "telea"
-    _complete(baseline, settings=None, protocol=protocol)
+    complete(baseline, settings=None, protocol=protocol)
 
     everything = runs | {"Telea": [baseline]}
-    if all((run / _SCORES).exists() for group in everything.values() for run in group):
-        text = _table(everything)
+    if all((run / SCORES).exists() for group in everything.values() for run in group):
+        text = score_table(everything)
         (args.out / "table.md").write_text(text, encoding="utf-8")
         _draw_curves(runs, args.out / "curves.png")
-        _draw_sheet(runs, protocol, args.out / "sheet.png")
+        draw_sheet(runs, protocol, args.out / "sheet.png")
         print(text)
 
 

@@ -1,13 +1,14 @@
 """The scripts that train and compare. Nothing here is timed."""
 
 import json
+import re
 import runpy
 import sys
 
 import pytest
 
-from bench import compare, curves
-from support import TOY
+from bench import compare, conversion, curves
+from support import TOY, photo_folder
 
 
 def test_the_comparison_resumes(photos, tmp_path, monkeypatch):
@@ -26,6 +27,21 @@ def test_the_comparison_resumes(photos, tmp_path, monkeypatch):
     assert (out / "uffc-0" / "model.safetensors").stat().st_mtime_ns == done.st_mtime_ns
     assert (out / "table.md").read_text() == first and "| ffc | 1.00 |" in first
     assert (out / "curves.png").exists() and (out / "sheet.png").exists()
+
+
+def test_conversion_is_scored_and_continued_with_either_unit(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(compare, "_score", lambda m, _: {"PSNR 1x": float(m.config.unit == "uffc")})
+    start = {"settings": {}, "seeds": 1, "continued": {"adaclip_warmup": 2}}
+    scored = [{"size": 32, "photos": 2, "precision": "float32"}]
+    table = {"settings": TOY, "scored": scored, "starts": {"base": start}}
+    (tmp_path / "table.yaml").write_text(json.dumps(table))
+    val = photo_folder(tmp_path / "val", 2, size=(48, 40))
+    conversion.main(
+        [str(a) for a in (photos, val, "--table", tmp_path / "table.yaml", "--out", tmp_path)]
+    )
+    text = (tmp_path / "table.md").read_text()
+    before, after = re.findall(r"\| base(?:, converted)? \| (.+) \|", text)[:2]
+    assert before == after and "by seed: +1.0000" in text
 
 
 def test_curves_agree(tmp_path):

@@ -33,6 +33,7 @@ UNITS = {
     "resampled": lambda: uf.UnbiasedFourierUnit(3, (8, 8)),
     "no range transform": lambda: uf.UnbiasedFourierUnit(3, range_transform=False, adaclip=False),
     "no map or skip": lambda: uf.UnbiasedFourierUnit(3, position_map=False, dynamic_skip=False),
+    "half of AdaClip": lambda: uf.UnbiasedFourierUnit(3, adaclip=0.5),
     "ffc": lambda: FourierUnit(3),
 }
 

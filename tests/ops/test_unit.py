@@ -54,6 +54,19 @@ def test_each_ablation_changes_the_function(switch):
     assert error(ablated(x), full(x)) > 1e-2
 
 
+@pytest.mark.parametrize("backend", ["reference", "torch"])
+def test_a_share_of_adaclip_lies_between_none_and_all(backend):
+    unit = uf.UnbiasedFourierUnit(3, (6, 8)).double()
+    unit.range_weight.data *= 30  # so that the clip bites
+    x, grad = torch.randn(2, 2, 3, 6, 7, dtype=torch.float64)
+    results = []
+    for unit.adaclip in (False, True, 0.25):
+        results.append(differentiate(unit, x, grad, backend))
+    none, whole, quarter = results
+    assert error(none["out"], whole["out"]) > 0.1
+    assert_all_close(quarter, {key: none[key].lerp(whole[key], 0.25) for key in none}, 1e-10)
+
+
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(("kernel", "size"), [(1, (6, 8)), (1, (5, 7)), (3, (4, 9))])
 def test_ffc_equals_the_literal_steps(kernel, size, training):

@@ -198,20 +198,6 @@ def test_fine_tuning_is_gentle(photos, tmp_path, recipe, caplog):
     assert log(again)[0]["step"] == 1 and "adversarial" in log(again)[0]
 
 
-def test_a_uffc_preset_carries_over_all_but_the_units(photos, tmp_path, caplog):
-    source = FIXTURES / "lama_tiny.weights.safetensors"
-    model = uf.train(
-        photos, tmp_path / "run", "tiny", init=source, **without_architecture(TOY), lr=0
-    )
-    assert (model.config.unit, model.config.width, model.config.blocks) == ("uffc", 4, 2)
-    ours, theirs = (
-        {k: t for k, t in m.state_dict().items() if ".unit." not in k}
-        for m in (model, uf.load(source))
-    )
-    assert_identical(ours, theirs)
-    assert "everything but the units" in caplog.text
-
-
 def test_fine_tuning_at_a_higher_resolution_keeps_the_position_map(photos, tmp_path):
     uf.save(small_model(), tmp_path / "small.safetensors")
     model = uf.train(

@@ -26,7 +26,7 @@ def _unit(channels: int, config: ModelConfig) -> nn.Module:
         range_transform=config.range_transform,
         position_map=config.position_map,
         dynamic_skip=config.dynamic_skip,
-        adaclip=config.adaclip,
+        adaclip=config.adaclip and config.adaclip_share,
     )
 
 

@@ -11,6 +11,7 @@ STRIDE = 8  # of the bottleneck
 MIN_SIDE = 32
 MAX_SIDE = 8192
 MAE = "facebook/vit-mae-base"
+CONVERSION = ("unit_scale", "adaclip_share")  # the fields that only conversion sets
 
 
 @dataclass(frozen=True)
@@ -36,16 +37,24 @@ class ModelConfig:
     # How it was last trained, which sets the defaults for inference.
     size: int = 256
     precision: Precision = "float32"
+    # Of a model that was converted from LaMa's units; see weights/conversion.py.
+    unit_scale: float = 1.0  # what each unit's input was multiplied by
+    adaclip_share: float = 1.0  # how much of AdaClip has been eased in
     # The bottleneck at which the position maps are stored; by default, that of `size`.
     position_size: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         check_ranges(self, width=(1, 512), blocks=(1, 64), size=(MIN_SIDE, MAX_SIDE))
         check_ranges(self, prior_attention=(0, 64), mae_width=(1, 8192))
+        check_ranges(self, unit_scale=(1e-6, 1), adaclip_share=(0, 1))
         if self.size % STRIDE:
             raise InputError(f"size must be a multiple of {STRIDE}, not {self.size}")
         if self.range_kernel not in (1, 3):
             raise InputError(f"range_kernel must be 1 or 3, not {self.range_kernel}")
+
+    def has_units_of(self, other: "ModelConfig") -> bool:
+        """Whether the units of both are of one kind, so that their weights carry over."""
+        return (self.unit, self.range_kernel) == (other.unit, other.range_kernel)
 
     @property
     def has_priors(self) -> bool:

@@ -25,7 +25,8 @@ class UnbiasedFourierUnit(nn.Module):
         channels: C.
         size: the height and width that the position map is stored for. It is resampled for others.
         range_kernel: the side of the range transform: 3 as in the paper, or 1 as in its code.
-        range_transform, position_map, dynamic_skip, adaclip: the paper's ablations.
+        range_transform, position_map, dynamic_skip, adaclip: the paper's ablations. `adaclip` may
+            also be a share between 0 and 1, to ease it in.
 
     Raises:
         InputError: a size is out of range, here or in a call.
@@ -40,7 +41,7 @@ class UnbiasedFourierUnit(nn.Module):
         range_transform: bool = True,
         position_map: bool = True,
         dynamic_skip: bool = True,
-        adaclip: bool = True,
+        adaclip: float = True,
     ) -> None:
         super().__init__()
         height, width = size

@@ -68,16 +68,17 @@ def _convolve(spectrum: Tensor, position: Tensor | None, weight: Tensor, dilatio
     return F.conv2d(spectrum, weight, dilation=dilation)
 
 
-def _adaclip(z: Tensor, x: Tensor) -> Tensor:
-    """`z` with the mean of `x`, and clipped to a little more than its range."""
+def adaclip(z: Tensor, x: Tensor, share: float) -> Tensor:
+    """`z` with the mean of `x`, clipped to a little more than its range; or `share` of the way."""
     x, dims = x.to(z.dtype), (1, 2, 3)
-    z = z - z.mean(dims, keepdim=True) + x.mean(dims, keepdim=True)
+    shifted = z - z.mean(dims, keepdim=True) + x.mean(dims, keepdim=True)
     low = x.detach().amin(dims, keepdim=True) - CLIP_MARGIN
     high = x.detach().amax(dims, keepdim=True) + CLIP_MARGIN
-    return z.clamp(low, high)
+    clipped = shifted.clamp(low, high)
+    return clipped if share == 1 else z + share * (clipped - z)
 
 
-def unbiased_unit(x: Tensor, weights: UnitWeights, clip: bool, fourier: Fourier = _FFT) -> Tensor:
+def unbiased_unit(x: Tensor, weights: UnitWeights, clip: float, fourier: Fourier = _FFT) -> Tensor:
     """UFFC's unit on [B, C, H, W]. The position map is already of that size."""
     _, _, height, width = x.shape
     position = weights.position
@@ -94,7 +95,7 @@ def unbiased_unit(x: Tensor, weights: UnitWeights, clip: bool, fourier: Fourier 
         y = skip * spectrum + (1 - skip) * y.to(spectrum.dtype)
     z = fourier.image(y, height, width)
     if clip:
-        z = _adaclip(z, x)
+        z = adaclip(z, x, share=clip)
     return z.to(x.dtype)
 
 

@@ -159,8 +159,8 @@ def sized_for(x: Tensor, weights: UnitWeights) -> UnitWeights:
     return weights._replace(position=resample_position(weights.position, height, width))
 
 
-def unbiased_unit(x: Tensor, weights: UnitWeights, clip: bool) -> Tensor:
-    """The unit, from [B, C, H, W] to the same. `clip` switches AdaClip on.
+def unbiased_unit(x: Tensor, weights: UnitWeights, clip: float) -> Tensor:
+    """The unit, from [B, C, H, W] to the same. `clip` is the share of AdaClip, from 0 to 1.
 
     Raises:
         InputError: `x` is too small, or has not the weights' channels.
@@ -171,6 +171,9 @@ def unbiased_unit(x: Tensor, weights: UnitWeights, clip: bool) -> Tensor:
     weights = sized_for(x, weights)
     if uses_reference(compiler_fuses=False):
         return reference.unbiased_unit(x, weights, clip)
+    if 0 < clip < 1:  # only while it is eased in, so the primitives need not know
+        return reference.adaclip(upcast(unbiased_unit(x, weights, 0)), x, clip).to(x.dtype)
+    clip = bool(clip)
     if weights.skip_logit is None:  # a skip whose share is 0
         weights = weights._replace(skip_logit=weights.range_weight.new_full((), -torch.inf))
     image, dtype = nhwc(x), compute_dtype(x)

@@ -165,6 +165,7 @@ def restore(trainer: Trainer, stored: Checkpoint) -> None:
         del live["scale"]
     for key, tensor in live.items():
         tensor.copy_(stored.state[key])
+    trainer.task.ease(max(0, stored.position.step - 1))  # as the last step left it
     stored.state.clear()
 
 

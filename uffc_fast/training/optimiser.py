@@ -104,6 +104,9 @@ class Optimiser:
             for key, parameter in self._task.networks[name].named_parameters():
                 for part, tensor in adam.state[parameter].items():
                     state[f"adam.{name}.{key}.{part}"] = tensor
+        for index, damped in enumerate(self._task.damping):
+            if damped.undone_by_row is not None:
+                state[f"damping.{index}"] = damped.undone_by_row
         return state
 
     def rates(self, step: int) -> dict[str, float]:
@@ -166,12 +169,14 @@ class Optimiser:
         adam = self.adams[name]
         # Fused Adam is the same either way, but refuses a capture without this and warns with it.
         adam.param_groups[0]["capturable"] = is_capturing(self._task.device)
-        # Adam has one rate a tensor, so the elements that learn slower are moved back afterwards.
+        # Adam has one rate a tensor, so elements with a rate of their own are moved afterwards.
         damping = self._task.damping if name == "model" else []
         old_weights = [damped.weight.clone() for damped in damping]
         adam.step()
         for damped, old in zip(damping, old_weights, strict=True):
             damped.weight.lerp_(old, damped.undone)
+            if damped.undone_by_row is not None:
+                damped.weight.lerp_(old, damped.undone_by_row)
 
     def _update_scale_and_counts(self, is_good: Tensor, forward_is_finite: Tensor) -> None:
         is_bad = ~is_good

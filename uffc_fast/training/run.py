@@ -17,22 +17,19 @@ from uffc_fast.models.generator import Generator
 from uffc_fast.models.mae import SIDE, Mae
 from uffc_fast.ops import backends
 from uffc_fast.settings import updated
-from uffc_fast.training import checkpoint, distributed, loop, memory
+from uffc_fast.training import checkpoint, distributed, initial, loop, memory
 from uffc_fast.training.checkpoint import Checkpoint
-from uffc_fast.training.config import TrainConfig, migration, resolve, schedule, unused
+from uffc_fast.training.config import TrainConfig, migration, resolve, unused
 from uffc_fast.training.config.resolve import Given
 from uffc_fast.training.feed import Feed
 from uffc_fast.training.memory import allocator
 from uffc_fast.training.memory.allocator import GIB, Budget
 from uffc_fast.training.tasks import mae, networks
 from uffc_fast.training.tasks.inpainting import Inpainting
-from uffc_fast.training.tasks.networks import Networks
 from uffc_fast.training.tasks.protocol import MemorySettings
 from uffc_fast.training.trainer import Trainer
-from uffc_fast.weights import tensors
-from uffc_fast.weights.models import discriminator_from, generator_from
+from uffc_fast.weights.conversion import can_convert
 from uffc_fast.weights.pretrained import load_mae
-from uffc_fast.weights.sources import locate
 
 _log = logging.getLogger("uffc_fast")
 
@@ -75,7 +72,7 @@ def train(
     if resume:
         settings, stored = _read_run(out, "architecture", given)
     elif init is not None:
-        settings, start = _read_initial_model(init, given)
+        settings, start = initial.read(init, given)
     else:
         settings = resolve.from_scratch(given)
     unused.check(settings, overrides)
@@ -84,6 +81,10 @@ def train(
         feed = Feed(Path(folder), out, settings)
         (fastest, *leaner), graphs = _fit_into(budget, settings, device)
         built = networks.build(settings, start)
+        if start is not None and distributed.rank() == 0:
+            initial.announce(settings, start)
+            if can_convert(start.generator.config, settings.model):
+                initial.report_conversion(start.generator, built.generator.to(device), feed)
         del start  # its weights have been copied
         # Building settles the position maps' size and the MAE's digest, and the run keeps them.
         settings = replace(settings, model=built.generator.config)
@@ -149,27 +150,6 @@ def _read_run(out: Path, task_key: str, given: Given) -> tuple[TrainConfig, Chec
     if stored.version == 1:
         settings = migration.from_version_1(settings, given.get("steps"))
     return resolve.resumed(settings, given, stored.position.step), stored
-
-
-def _read_initial_model(init: Place, given: Given) -> tuple[TrainConfig, Networks]:
-    """The settings to fine-tune with, and the networks in the file."""
-    path = locate(init)
-    state, header = tensors.read(path)
-    generator = generator_from(state, header, path)
-    discriminator = discriminator_from(state, path)
-    config = resolve.fine_tuning(given, generator.config, discriminator is not None)
-
-    warmup = schedule.scheduled(config).discriminator_warmup
-    if discriminator is not None:
-        width = discriminator.width
-        if config.loss.needs_discriminator and given.get("discriminator_width", width) != width:
-            raise InputError(f"the discriminator in {path} needs discriminator_width={width}")
-        config = replace(config, discriminator_width=width)
-    elif config.loss.needs_discriminator and warmup:
-        _log.warning("A new discriminator trains alone for %d steps first.", warmup)
-    if config.freeze_norm:
-        _log.warning("BatchNorm's statistics are frozen.")
-    return config, Networks(generator, discriminator)
 
 
 @contextlib.contextmanager

@@ -54,11 +54,12 @@ class Trainer:
         Raises:
             NoRoomError: the leanest settings do not fit in memory. No weight has changed.
         """
+        is_easing = self.task.ease(step)
         phase = self.task.phase(step)
 
         def attempt() -> Terms | PendingStep:
             image, mask, valid = batch.to(self.task.device)
-            if self._graphed is None:
+            if self._graphed is None or is_easing:
                 return self._local_step(image, mask, valid, phase)
             return self._graphed(image, mask, valid, key=phase)
 

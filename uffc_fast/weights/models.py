@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -22,7 +22,12 @@ from uffc_fast.weights.lama import from_lama
 from uffc_fast.weights.parts import generator_part, prefixes_of
 from uffc_fast.weights.pretrained import load_mae
 from uffc_fast.weights.sources import locate
-from uffc_fast.weights.state_dicts import FIRST_KEY, inferred_architecture, new_generator
+from uffc_fast.weights.state_dicts import (
+    FIRST_KEY,
+    architecture,
+    inferred_architecture,
+    new_generator,
+)
 
 _DISCRIMINATOR = "model0.0.weight"
 
@@ -35,7 +40,7 @@ def save(model: Generator, path: str | os.PathLike[str]) -> None:
     """
     # A layer that replaced one of ours, such as SyncBatchNorm, would add its batch counter.
     state = {key: t for key, t in model.state_dict().items() if not key.endswith(COUNTER)}
-    tensors.write(Path(path), state, {"architecture": asdict(model.config)})
+    tensors.write(Path(path), state, {"architecture": architecture(model.config)})
 
 
 def generator_from(state: tensors.State, header: tensors.Header, source: object) -> Generator:

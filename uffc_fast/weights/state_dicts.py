@@ -9,7 +9,7 @@ import logging
 from dataclasses import asdict, replace
 
 from uffc_fast.errors import InputError
-from uffc_fast.models.config import MIN_SIDE, PRESETS, STRIDE, ModelConfig
+from uffc_fast.models.config import CONVERSION, MIN_SIDE, PRESETS, STRIDE, ModelConfig
 from uffc_fast.models.generator import Generator
 from uffc_fast.weights.pickles import RECORD
 from uffc_fast.weights.tensors import State, under
@@ -19,8 +19,13 @@ _log = logging.getLogger("uffc_fast")
 FIRST_KEY = "encoder.stages.0.conv.weight"
 
 
+def architecture(config: ModelConfig) -> dict[str, object]:
+    """`config` as a file holds it. Only a converted model needs more than format 1 had."""
+    return {k: v for k, v in asdict(config).items() if k not in CONVERSION or v != 1}
+
+
 def _record(model: Generator, state: State, prefix: str, metadata: dict[str, object]) -> None:
-    metadata[RECORD] = json.dumps(asdict(model.config))
+    metadata[RECORD] = json.dumps(architecture(model.config))
 
 
 def new_generator(config: ModelConfig) -> Generator:

@@ -9,11 +9,12 @@ import yaml
 
 from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
-from uffc_fast.models.config import PRESETS, ModelConfig
+from uffc_fast.models.config import CONVERSION, PRESETS, ModelConfig
 from uffc_fast.settings import Value, dotted, read_yaml, updated
 from uffc_fast.training.config import presets
 from uffc_fast.training.config.schedule import scheduled
 from uffc_fast.training.config.schema import TrainConfig
+from uffc_fast.weights.conversion import as_converted, can_convert
 
 _log = logging.getLogger("uffc_fast")
 
@@ -26,6 +27,9 @@ _PATHS = ("val", "mask_folder", "loss.resnet_weights", "loss.mae_weights", "mode
 _PRIORS = ("prior_features", "prior_attention", "mae", "mae_width")
 _FIXED = ("preset", "discriminator_width", "gentle_start", "model.")  # once a run has begun
 _FINE_TUNING_RATE = 0.1
+_CONVERTED_TAP_RATE = (
+    0.1  # eight outer taps that start at zero would drown the one that has learned
+)
 _SMALLEST_NORM_BATCH = 4
 
 
@@ -54,6 +58,9 @@ def requested(
     for name in _DERIVED:
         if f"model.{name}" in given:
             raise InputError(f"model.{name} follows the run's own; did you mean {name!r}?")
+    for name in CONVERSION:
+        if f"model.{name}" in given:
+            raise InputError(f"model.{name} is recorded when --init converts a model; leave it out")
     for key in _PATHS:  # so that a run resumes from any folder
         if given.get(key) and (path := Path(given[key]).expanduser()).exists():
             given[key] = str(path.resolve())
@@ -95,10 +102,11 @@ def fine_tuning(given: Given, model: ModelConfig, has_discriminator: bool) -> Tr
         InputError: a value is out of range.
     """
     base = presets.preset(given.get("preset") or _nearest_preset(model))
+    original = model
     if "preset" in given:
         wanted = base.model
         if wanted.unit == "uffc" and model.unit != "uffc":
-            model = replace(model, unit="uffc", equalize=wanted.equalize, position_size=None)
+            model = replace(model, unit="uffc", position_size=None)
         if wanted.has_priors and not model.has_priors:
             model = replace(model, **{name: getattr(wanted, name) for name in _PRIORS})
     base = replace(
@@ -111,7 +119,20 @@ def fine_tuning(given: Given, model: ModelConfig, has_discriminator: bool) -> Tr
         freeze_norm=given.get("batch", base.batch) < _SMALLEST_NORM_BATCH,
         discriminator_warmup=0 if has_discriminator else None,
     )
-    return _settled(base, given)
+    config = _settled(base, given)
+    model = _with_origin(config.model, original)
+    if model.unit_scale != 1 and "outer_tap_rate" not in given:
+        config = replace(config, outer_tap_rate=_CONVERTED_TAP_RATE)
+    return replace(config, model=model)
+
+
+def _with_origin(model: ModelConfig, original: ModelConfig) -> ModelConfig:
+    """`model`, with a record of where its units come from when it starts from `original`."""
+    if can_convert(original, model):
+        return as_converted(model)
+    return (
+        model if model.has_units_of(original) else replace(model, unit_scale=1.0, adaclip_share=1.0)
+    )
 
 
 def resumed(stored: Mapping[str, object], given: Given, step: int = 0) -> TrainConfig:
@@ -148,7 +169,7 @@ def resumed(stored: Mapping[str, object], given: Given, step: int = 0) -> TrainC
 def write_config(config: TrainConfig, path: Path) -> None:
     """Write `config` to `path`, in the form that `--config` reads."""
     content = {"format_version": CONFIG_VERSION, **asdict(config)}
-    content["model"] = {k: v for k, v in content["model"].items() if k not in _DERIVED}
+    content["model"] = {k: v for k, v in content["model"].items() if k not in _DERIVED + CONVERSION}
     text = yaml.safe_dump(content, sort_keys=False, encoding="utf-8", allow_unicode=True)
     with atomic_write(path) as temporary:
         temporary.write_bytes(text)

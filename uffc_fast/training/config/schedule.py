@@ -49,6 +49,13 @@ def rate_factor(config: TrainConfig, step: int) -> float:
     return warm * (FINAL_RATE + (1 - FINAL_RATE) * cosine)
 
 
+def adaclip_share(config: Scheduled, step: int) -> float:
+    """How much of AdaClip the units have at `step`. It grows only while the generator trains."""
+    waited = config.discriminator_warmup if config.loss.needs_discriminator else 0
+    grown = max(0, step - waited) / config.adaclip_warmup if config.adaclip_warmup else 1.0
+    return min(1.0, config.model.adaclip_share + grown)
+
+
 def length_warnings(config: TrainConfig) -> list[str]:
     """A sentence for each schedule that was set, and that does not suit the run's length."""
     found = []

@@ -76,6 +76,7 @@ class TrainConfig:
     freeze_norm: bool = False
     gentle_start: bool = False
     outer_tap_rate: float = 1.0
+    adaclip_warmup: int = 500  # for a model that has only a share of AdaClip
     discriminator_lr: float = 1e-4
     discriminator_width: int = 64
     discriminator_warmup: int | None = 0
@@ -113,6 +114,7 @@ class TrainConfig:
             val_every=_AT_LEAST_1,
             checkpoint_every=_AT_LEAST_1,
             warmup=_AT_LEAST_0,
+            adaclip_warmup=_AT_LEAST_0,
             max_warmup=_AT_LEAST_0,
             decay_steps=_AT_LEAST_0,
             discriminator_warmup=_AT_LEAST_0,

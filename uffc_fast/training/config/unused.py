@@ -58,6 +58,8 @@ def check(config: TrainConfig, overrides: Mapping[str, object]) -> None:
         _refuse(asked, ["loss.feature_distance"], "without loss.feature_matching")
     if config.model.unit != "uffc":
         _refuse(asked, _OF_THE_UFFC_UNIT, f"on the {config.model.unit} unit")
+    if config.model.adaclip_share == 1:
+        _refuse(asked, ["adaclip_warmup"], "on a model that is not being converted from LaMa's")
     if not config.model.has_priors:
         _refuse(asked, ["model.mae"], "on a model without priors")
 

@@ -1,6 +1,7 @@
 """Random stand-ins for the pretrained networks, so that measuring a config fetches nothing."""
 
 import math
+from dataclasses import replace
 
 from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.models.generator import Generator
@@ -12,7 +13,9 @@ from uffc_fast.training.tasks.networks import Networks
 
 def stand_in_networks(config: TrainConfig) -> Networks:
     """Networks of the default shapes. The frozen ones are random: fit to measure, not to train."""
-    loss, generator = config.loss, Generator(config.model)
+    # Any share of AdaClip between none and all takes the same memory, which is more than theirs.
+    share = 0.5 if config.model.adaclip_share < 1 else 1.0
+    loss, generator = config.loss, Generator(replace(config.model, adaclip_share=share))
     width, layers = config.model.mae_width, max(8, config.model.prior_attention)
     shape = MaeConfig(
         decoder_hidden_size=width,

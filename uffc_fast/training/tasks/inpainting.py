@@ -21,9 +21,10 @@ from uffc_fast.errors import InputError
 from uffc_fast.hardware import autocast, resolve_precision
 from uffc_fast.losses import adversarial, perceptual, pixels
 from uffc_fast.training.config import TERMS, TrainConfig
-from uffc_fast.training.config.schedule import scheduled
-from uffc_fast.training.tasks.networks import Networks, outer_taps, spectral_3x3
-from uffc_fast.training.tasks.protocol import FASTEST, Damping, MemorySettings, Terms, new_ema
+from uffc_fast.training.config.schedule import adaclip_share, scheduled
+from uffc_fast.training.tasks.networks import Networks, set_adaclip_share
+from uffc_fast.training.tasks.protocol import FASTEST, MemorySettings, Terms, new_ema
+from uffc_fast.training.tasks.rates import damping
 from uffc_fast.weights.models import save
 
 # From the generator's output and its batch to a scalar.
@@ -82,10 +83,7 @@ class Inpainting:
         for network in self.frozen():
             network.to(device, getattr(torch, self.precision))
 
-        self.damping: list[Damping] = []
-        if config.outer_tap_rate != 1:
-            undone = outer_taps(device) * (1 - config.outer_tap_rate)
-            self.damping = [Damping(weight, undone) for weight in spectral_3x3(self.model)]
+        self.damping = damping(self.model, config.outer_tap_rate, device)
 
     def frozen(self) -> set[nn.Module]:
         """The networks that are used but not trained."""
@@ -94,6 +92,13 @@ class Inpainting:
     def autocast(self) -> torch.autocast:
         """A context for the run's precision."""
         return autocast(self.device, self.precision)
+
+    def ease(self, step: int) -> bool:
+        share = adaclip_share(self._schedule, step)
+        if share != self.model.config.adaclip_share:
+            set_adaclip_share(self.model, share)
+            set_adaclip_share(self.ema, share)
+        return share < 1
 
     def phase(self, step: int) -> Phase:
         loss = self._schedule.loss

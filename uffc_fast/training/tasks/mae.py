@@ -52,6 +52,9 @@ class MaskedAutoencoding:
         self.networks: dict[str, nn.Module] = {"model": self.model}
         self.damping: list[Damping] = []
 
+    def ease(self, step: int) -> bool:
+        return False
+
     def phase(self, step: int) -> int:
         return step  # it seeds the choice of hidden patches, so no two steps share a graph
 

@@ -1,6 +1,7 @@
 """The networks that an inpainting recipe needs: new, fetched, or carried over from a file."""
 
 import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,10 @@ from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.mae import Mae
 from uffc_fast.models.resnet import FrozenResNet
+from uffc_fast.models.units import UnbiasedFourierUnit
 from uffc_fast.training.config import TrainConfig
 from uffc_fast.weights import tensors
+from uffc_fast.weights.conversion import can_convert, converted_state
 from uffc_fast.weights.models import attach_mae
 from uffc_fast.weights.pretrained import load_mae, load_resnet
 from uffc_fast.weights.state_dicts import new_generator
@@ -67,21 +70,31 @@ def _initialise_as_pointwise(model: Generator) -> None:
             block.second.norm.weight.mul_(_RESIDUAL_SCALE)
 
 
-def _carry_over(source: Generator, model: Generator) -> None:
-    """Everything but units of another kind, and priors that the source lacks."""
-    old, new = source.config, model.config
-    has_new_units = old.unit != new.unit or old.range_kernel != new.range_kernel
+def set_adaclip_share(model: Generator, share: float) -> None:
+    """Give every unit of `model` that `share` of AdaClip, and record it in the model's config."""
+    model.config = replace(model.config, adaclip_share=share)
+    for unit in model.modules():
+        if isinstance(unit, UnbiasedFourierUnit):
+            unit.adaclip = model.config.adaclip and share
 
-    def shared(generator: Generator) -> tensors.State:
+
+def _carry_over(source: Generator, model: Generator) -> None:
+    """Everything but units that cannot be converted, and priors that the source lacks."""
+    old, new = source.config, model.config
+    is_converted = can_convert(old, new)
+    has_new_units = not is_converted and not new.has_units_of(old)
+
+    def shared(state: tensors.State) -> tensors.State:
         return {
             key: tensor
-            for key, tensor in generator.state_dict().items()
+            for key, tensor in state.items()
             if not (has_new_units and ".unit." in key)
             and (old.has_priors or not key.startswith("priors."))
         }
 
-    tensors.check_shapes(shared(model), shared(source), "the --init file, with these settings,")
-    model.load_state_dict(shared(source), strict=False)
+    state = shared(converted_state(source, new) if is_converted else source.state_dict())
+    tensors.check_shapes(shared(model.state_dict()), state, "the --init file, with these settings,")
+    model.load_state_dict(state, strict=False)
     if has_new_units:
         _log.warning(
             "Carried over everything but the units: the file's are %s; these are %s, and new.",

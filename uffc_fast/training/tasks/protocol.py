@@ -42,6 +42,8 @@ class Damping(NamedTuple):
 
     weight: Tensor
     undone: Tensor  # the share of Adam's step that is taken back; it broadcasts to `weight`
+    # The same of what is left. It is measured on the weights at the start, so checkpoints keep it.
+    undone_by_row: Tensor | None = None
 
 
 class Task(Protocol):
@@ -56,6 +58,13 @@ class Task(Protocol):
     @property
     def ema(self) -> nn.Module:
         """The exponential moving average of the model, which is what gets scored and saved."""
+
+    def ease(self, step: int) -> bool:
+        """Bring whatever is eased in to where `step` has it, in the model and in `ema`.
+
+        Returns:
+            Whether it has further to go, so that a CUDA graph of this step would not suit the next.
+        """
 
     def phase(self, step: int) -> TaskPhase:
         """All that `backward` needs to know of `step`. Equal phases share a CUDA graph."""
