@@ -1,6 +1,7 @@
 """Helpers shared by the tests."""
 
 import contextlib
+import hashlib
 import json
 import os
 import subprocess
@@ -126,6 +127,19 @@ def two_ranks(photos, out, settings):
         [sys.executable, "-m", *command, script, photos, out], env=environment, check=True
     )
     return [torch.load(out / f"rank{rank}.pt") for rank in (0, 1)]
+
+
+def publish_as_big_lama(file, folder, monkeypatch, url=None):
+    """Let the name `big-lama` stand for `file`, and return its place in a cache under `folder`."""
+    from uffc_fast.weights.published import MODELS
+
+    content = file.read_bytes()
+    digest = hashlib.sha256(content).hexdigest()
+    model = MODELS["big-lama"]._replace(size=len(content), sha256=digest)
+    monkeypatch.setitem(MODELS, "big-lama", model)
+    monkeypatch.setenv(model.url_variable, url or file.as_uri())
+    monkeypatch.setenv("TORCH_HOME", str(folder / "torch"))
+    return folder / "torch" / "hub" / "checkpoints" / model.file
 
 
 def from_hub(load, name):

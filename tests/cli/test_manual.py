@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import uffc_fast as uf
-from support import ROOT, photo_folder, picture, small_model, uffc
+from support import ROOT, photo_folder, picture, publish_as_big_lama, small_model, uffc
 from uffc_fast.evaluation import evaluate
 from uffc_fast.export import files as export
 from uffc_fast.inference import fit
@@ -37,6 +37,7 @@ def small(tmp_path, monkeypatch, recipe, mae_folder):
         Image.fromarray(hole).save(f"{name}.png")
     uf.save(small_model(), "model.safetensors")
     export.export(small_model("lama"), tmp_path / "big-lama.pt")
+    publish_as_big_lama(tmp_path / "big-lama.pt", tmp_path, monkeypatch)
 
     for name, model in models.PRESETS.items():
         priors = {

@@ -1,9 +1,11 @@
 import collections
 import json
 import os
+import shutil
 import sys
 import types
 import typing
+import zipfile
 
 import pytest
 import safetensors.torch
@@ -102,6 +104,22 @@ def test_lightning_checkpoint_and_its_folder(tmp_path, monkeypatch):
     torch.testing.assert_close(
         discriminator_from(tensors.read(path)[0], path).state_dict(), critic.state_dict()
     )
+
+
+def test_lamas_zip_file_loads_as_it_is(tmp_path, monkeypatch):
+    path = tmp_path / "unpacked" / "big-lama" / "models" / "best.ckpt"
+    write_lightning_checkpoint(path, monkeypatch, Discriminator(2))
+    release = tmp_path / "downloads" / "big-lama.zip"
+    shutil.make_archive(release.with_suffix(""), "zip", path.parents[2])
+    for source in (release, release.parent):
+        assert_is_lama_tiny(source)
+    assert discriminator_from(tensors.read(release)[0], release).width == 2
+    assert list(release.parent.iterdir()) == [release]
+
+    with zipfile.ZipFile(release, "a") as archive:
+        archive.write(path, "lama-regular/models/best.ckpt")
+    with pytest.raises(uf.InputError, match="holds 2 models"):
+        uf.load(release)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -19,9 +19,9 @@ def export(
     """Write a model as ONNX, or in LaMa's key layout."""
     from uffc_fast.export.files import check_target
     from uffc_fast.export.files import export as run
-    from uffc_fast.weights.sources import locate
+    from uffc_fast.weights.sources import locate_model
 
-    source = locate(model)
+    source = locate_model(model)
     check_target(out, [source, None if mae is None else Path(mae)])
     run(load_model(source, mae), out)
     print(printable(out))

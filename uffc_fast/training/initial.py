@@ -18,7 +18,7 @@ from uffc_fast.training.feed import Feed
 from uffc_fast.training.tasks.networks import Networks, set_adaclip_share
 from uffc_fast.weights import tensors
 from uffc_fast.weights.models import discriminator_from, generator_from
-from uffc_fast.weights.sources import locate
+from uffc_fast.weights.sources import locate_model
 
 _log = logging.getLogger("uffc_fast")
 
@@ -31,7 +31,7 @@ def read(init: str | os.PathLike[str], given: Given) -> tuple[TrainConfig, Netwo
     Raises:
         InputError: it cannot be loaded, or does not suit the settings in `given`.
     """
-    path = locate(init)
+    path = locate_model(init)
     state, header = tensors.read(path)
     generator = generator_from(state, header, path)
     discriminator = discriminator_from(state, path)

@@ -21,7 +21,7 @@ from uffc_fast.weights import tensors
 from uffc_fast.weights.lama import from_lama
 from uffc_fast.weights.parts import generator_part, prefixes_of
 from uffc_fast.weights.pretrained import load_mae
-from uffc_fast.weights.sources import locate
+from uffc_fast.weights.sources import locate_model
 from uffc_fast.weights.state_dicts import (
     FIRST_KEY,
     architecture,
@@ -136,9 +136,9 @@ def load(
     """A generator in evaluation mode. Nothing in the file is run.
 
     Args:
-        source: a file, a folder, a Hugging Face repository's name or a state dict. Besides our
-            models, checkpoints and state dicts it may hold weights in LaMa's key layout, with
-            either unit.
+        source: `"big-lama"`, which is fetched once; or a file, a folder, a Hugging Face
+            repository's name or a state dict. Besides our models, checkpoints and state dicts it
+            may hold weights in LaMa's key layout, with either unit.
         mae: where a model with priors finds its MAE, if that has moved.
         device: where to put the model, such as `cuda`.
 
@@ -151,7 +151,7 @@ def load(
         state, header = tensors.unpack(source)
         model = generator_from(state, header, source="the state dict")
     else:
-        path = locate(source)
+        path = locate_model(source)
         state, header = tensors.read(path)
         model = generator_from(state, header, source=path)
     if model.config.has_priors:

@@ -10,7 +10,7 @@ import math
 import pickle
 import zipfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ _STORAGES = {
 RECORD = "uffc_fast_architecture"  # the key, in a state dict's `_metadata`, of that as JSON
 MAX_BYTES = 16 << 30  # unpacked; big-lama's checkpoint has 0.4 GiB
 _MAX_PICKLE_BYTES = 64 << 20
+_MAX_RELEASE_BYTES = 2 << 30
+_RELEASED = "models/best.ckpt"  # in LaMa's zip files, under the model's name
 
 
 class _Storage(NamedTuple):
@@ -99,7 +101,26 @@ def _collect(node: object, prefix: str, seen: set[int], found: dict[str, _Place 
                 _collect(child, f"{prefix}{key}.", seen, found)
 
 
-def read_archive(path: Path) -> dict[str, Tensor | str]:
+def out_of_release(path: Path) -> Path | IO[bytes]:
+    """The checkpoint in the zip file at `path` if that is a release of LaMa's; otherwise `path`.
+
+    Raises:
+        ValueError: it holds several, or one that is too large.
+    """
+    with zipfile.ZipFile(path) as archive:
+        found = [
+            file for file in archive.infolist() if f"/{file.filename}".endswith(f"/{_RELEASED}")
+        ]
+        if not found:
+            return path
+        if len(found) > 1:
+            raise ValueError(f"it holds {len(found)} models; unpack it and give one's folder")
+        if found[0].file_size > _MAX_RELEASE_BYTES:
+            raise ValueError(f"its checkpoint has over {_MAX_RELEASE_BYTES >> 30} GiB; unpack it")
+        return io.BytesIO(archive.read(found[0]))
+
+
+def read_archive(path: Path | IO[bytes]) -> dict[str, Tensor | str]:
     """Every tensor that is reached through named keys, under its dotted name, and any `RECORD`.
 
     Raises:

@@ -1,4 +1,4 @@
-"""From what a user names (a file, a folder or a Hugging Face repository) to local files."""
+"""From what a user names (a file, a folder, a model or a repository) to local files."""
 
 import os
 import re
@@ -6,16 +6,19 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from uffc_fast.errors import InputError
+from uffc_fast.weights import published
 
 _SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin")
 # Our runs and the hub's convention; then LaMa's release, as it unpacks.
 _DEFAULT = "model.safetensors"
 _USUAL = (_DEFAULT, "models/best.ckpt", "big-lama/models/best.ckpt", "pytorch_model.bin")
+_LAMA_RELEASE = "big-lama.zip"
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def _choose(names: Iterable[str], where: object) -> str:
-    weights = sorted(n for n in names if n.lower().endswith(_SUFFIXES))
+    names = sorted(names)
+    weights = [name for name in names if name.lower().endswith(_SUFFIXES)]
     for name in _USUAL:
         if name in weights:
             return name
@@ -25,6 +28,8 @@ def _choose(names: Iterable[str], where: object) -> str:
             return group[0]
     if weights:
         raise InputError(f"{where} has several model files ({', '.join(weights[:6])}); name one")
+    if _LAMA_RELEASE in names:
+        return _LAMA_RELEASE
     raise InputError(f"{where} has no model file ({', '.join(_SUFFIXES)})")
 
 
@@ -76,3 +81,17 @@ def locate(source: str | os.PathLike[str]) -> Path:
     if isinstance(source, str) and _REPOSITORY.fullmatch(source) and not looks_local:
         return _download(source)
     raise InputError(f"{source}: no such file or folder")
+
+
+def locate_model(source: str | os.PathLike[str]) -> Path:
+    """Like `locate`, for a generator, which a string may also name as in `published.MODELS`.
+
+    A local file or folder of that name comes first.
+    """
+    if isinstance(source, str) and not Path(source).exists():
+        if source in published.MODELS:
+            return published.fetch(source)
+        for name, model in published.MODELS.items():
+            if source == model.file:
+                raise InputError(f"{source}: no such file; the name {name} fetches it")
+    return locate(source)

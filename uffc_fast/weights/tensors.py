@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
-from uffc_fast.weights.pickles import RECORD, read_archive
+from uffc_fast.weights.pickles import RECORD, out_of_release, read_archive
 
 MODEL_VERSION = 1
 CHECKPOINT_VERSION = 2  # adds a checksum, and schedules that follow the run's length
@@ -131,6 +131,8 @@ def unpack(nested: object) -> tuple[State, Header]:
 def read(path: Path) -> tuple[State, Header]:
     """The tensors of a safetensors, PyTorch or TorchScript file, and our header if it has one.
 
+    A release of LaMa's is read as the checkpoint in that zip file.
+
     Raises:
         InputError: the file at `path` is damaged, is of another kind or has a later format.
         OSError: it cannot be opened.
@@ -141,7 +143,7 @@ def read(path: Path) -> tuple[State, Header]:
         if start.startswith(b"{", _INDEX_START):
             return _read_safetensors(path)
         if start.startswith(b"PK"):
-            return unpack(read_archive(path))
+            return unpack(read_archive(out_of_release(path)))
         if start.startswith(b"\x80"):  # the format of PyTorch before 1.6
             return unpack(torch.load(path, map_location="cpu", weights_only=True))
     except pickle.UnpicklingError as error:
