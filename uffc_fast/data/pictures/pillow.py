@@ -6,13 +6,13 @@ import io
 import math
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from uffc_fast.data.pictures import jpeg, png, tiff
 from uffc_fast.data.pictures.metadata import Blocks
+from uffc_fast.data.pictures.sources import Source, for_decoder
 from uffc_fast.errors import InputError
 
 MAX_PIXELS = 160_000_000
@@ -58,7 +58,7 @@ def check_size(width: int, height: int, what: object) -> None:
 
 
 @contextlib.contextmanager
-def decoding(path: Path) -> Iterator[None]:
+def decoding(path: Source) -> Iterator[None]:
     """Turn whatever a decoder raises into an error that names the file."""
     try:
         yield
@@ -79,15 +79,16 @@ def decoding(path: Path) -> Iterator[None]:
         ) from error
 
 
-def signature(path: Path) -> bytes:
+def signature(path: Source) -> bytes:
     """The first bytes of a file, which tell its format."""
     with path.open("rb") as file:
         return file.read(8)
 
 
-def _open(source: Path | bytes, blocks: Blocks | None = None) -> Image.Image:
+def _open(source: Source | bytes, blocks: Blocks | None = None) -> Image.Image:
     """`blocks` is the metadata that was taken out of `source`, which may state its orientation."""
-    image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r", formats())
+    file = io.BytesIO(source) if isinstance(source, bytes) else for_decoder(source)
+    image = Image.open(file, "r", formats())
     if blocks:
         image.info.update(exif=blocks.exif, xmp=blocks.xmp)
     return image
@@ -108,7 +109,7 @@ def _to_8_bits(samples: np.ndarray, what: object) -> np.ndarray:
     )
 
 
-def _open_tiff(path: Path) -> Image.Image:
+def _open_tiff(path: Source) -> Image.Image:
     page = tiff.main_page(path)
     check_size(page.width, page.height, path)
     if page.is_plain:
@@ -126,7 +127,7 @@ def _open_tiff(path: Path) -> Image.Image:
     return image
 
 
-def _open_any(path: Path) -> Image.Image:
+def _open_any(path: Source) -> Image.Image:
     start = signature(path)
     if start.startswith(jpeg.START):
         segments, trailer = jpeg.split(path.read_bytes())
@@ -142,7 +143,7 @@ def _open_any(path: Path) -> Image.Image:
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Source) -> Iterator[Image.Image]:
     """The file's main picture, as a rule not yet decoded, whatever state its metadata is in.
 
     A TIFF of more than 8 bits comes at 8. Raises `InputError` if the pixels cannot be read.

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -10,6 +9,7 @@ from PIL import Image
 from uffc_fast.data.pictures import jpeg, pillow, png, tiff
 from uffc_fast.data.pictures.metadata import COMMENT, Blocks, Metadata, Text
 from uffc_fast.data.pictures.photo import CHANNELS, Photo, from_image
+from uffc_fast.data.pictures.sources import Source, for_decoder
 from uffc_fast.errors import InputError
 
 _HEADER_BYTES = 1 << 16
@@ -21,7 +21,7 @@ HEIF_EXTRAS = {
 }
 
 
-def _header(path: Path) -> bytes:
+def _header(path: Source) -> bytes:
     with path.open("rb") as file:
         return file.read(_HEADER_BYTES)
 
@@ -34,7 +34,7 @@ def _code_points(header: bytes) -> dict[bytes, bytes]:
     return {b"cICP": found[1] + found[2] + b"\0\1"}
 
 
-def _beyond_pillow(path: Path, image: Image.Image) -> np.ndarray | None:
+def _beyond_pillow(path: Source, image: Image.Image) -> np.ndarray | None:
     """The pixels of a file that Pillow would cut to 8 bits, or whose colour key it would lose."""
     header = _header(path)
     keyed = image.mode != "P" and "transparency" in image.info
@@ -46,7 +46,7 @@ def _beyond_pillow(path: Path, image: Image.Image) -> np.ndarray | None:
     if image.format == "HEIF" and image.info["bit_depth"] > 8:
         import pillow_heif
 
-        return np.array(pillow_heif.open_heif(path, convert_hdr_to_8bit=False))
+        return np.array(pillow_heif.open_heif(for_decoder(path), convert_hdr_to_8bit=False))
     if image.format == "AVIF" and (
         deep := re.search(rb"av1C..([\x40-\x7f\xc0-\xff])", header, re.DOTALL)
     ):
@@ -61,17 +61,17 @@ def _beyond_pillow(path: Path, image: Image.Image) -> np.ndarray | None:
     return None
 
 
-def _is_lossless_webp(path: Path) -> bool:
+def _is_lossless_webp(path: Source) -> bool:
     header = _header(path)
     return header[8:12] == b"WEBP" and b"VP8L" in header and b"VP8 " not in header
 
 
-def _check_single(count: int, path: Path) -> None:
+def _check_single(count: int, path: Source) -> None:
     if count > 1:
         raise InputError(f"{path} has {count} frames or pages; save the one that you want")
 
 
-def read_pixels(path: Path) -> Photo:
+def read_pixels(path: Source) -> Photo:
     """The picture in a file, in the file's own type, without its metadata.
 
     Raises `InputError` if it cannot be read, or if the file holds several.
@@ -97,7 +97,7 @@ def read_pixels(path: Path) -> Photo:
     return photo
 
 
-def _stated_by_pillow(path: Path) -> tuple[Metadata, Blocks]:
+def _stated_by_pillow(path: Source) -> tuple[Metadata, Blocks]:
     with pillow.opened(path) as image:
         info = image.info
         metadata = Metadata(icc=info.get("icc_profile") or b"", dpi=info.get("dpi"))
@@ -114,7 +114,7 @@ def _stated_by_pillow(path: Path) -> tuple[Metadata, Blocks]:
     return metadata, blocks
 
 
-def read_photo(path: Path) -> Photo:
+def read_photo(path: Source) -> Photo:
     """The picture in a file, with all of its metadata that cannot show what gets removed.
 
     Raises `InputError` if it cannot be read, or has other samples than integers of up to 16 bits.
@@ -141,7 +141,7 @@ def read_photo(path: Path) -> Photo:
     return photo
 
 
-def is_cmyk(path: Path) -> bool:
+def is_cmyk(path: Source) -> bool:
     """Without decoding the file. One that cannot be read is not."""
     try:
         with pillow.decoding(path):

@@ -1,7 +1,6 @@
 """TIFF files: their main page, the samples that Pillow would spoil, and writing them."""
 
 import zlib
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ from PIL import ExifTags
 
 from uffc_fast.data.pictures import exif, ifd, photoshop
 from uffc_fast.data.pictures.metadata import Metadata
+from uffc_fast.data.pictures.sources import Source, for_decoder
 from uffc_fast.errors import InputError
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -40,11 +40,11 @@ class Samples(NamedTuple):
     spare: np.ndarray | None  # [H, W, N]: further channels, such as saved selections
 
 
-def main_page(path: Path) -> Page:
+def main_page(path: Source) -> Page:
     """The first page that is not marked as a preview or a mask."""
     import tifffile
 
-    with tifffile.TiffFile(path) as file:
+    with tifffile.TiffFile(for_decoder(path)) as file:
         pages: list[Any] = [page.aspage() for page in file.pages]
         pictures = [page for page in pages if not page.is_reduced and not page.is_mask]
         page = (pictures or pages)[0]
@@ -71,11 +71,11 @@ def _straight(colours: np.ndarray, alpha: np.ndarray) -> np.ndarray:
     return np.rint(shares.clip(0, 1) * np.iinfo(colours.dtype).max).astype(colours.dtype)
 
 
-def read_samples(path: Path, number: int) -> Samples:
+def read_samples(path: Source, number: int) -> Samples:
     """A page that is not plain, in its own type. 9 to 15 bits are stretched to 16."""
     import tifffile
 
-    with tifffile.TiffFile(path) as file:
+    with tifffile.TiffFile(for_decoder(path)) as file:
         page = file.pages[number].aspage()
         samples = page.asarray()
     if page.axes not in ("YX", "YXS", "SYX") or page.photometric not in _COLOUR_CHANNELS:

@@ -4,7 +4,7 @@ import importlib.util
 import io
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -36,6 +36,13 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "HEIF": {"quality": -1, "chroma": 444, "matrix_coefficients": 0},
 }
 _LONGEST_SIDE = {"JPEG": 65500, "WEBP": 16383, "AVIF": 32768, "HEIF": 16384}
+
+
+class Encoded(NamedTuple):
+    """A result's file, and what its user should know about it."""
+
+    content: bytes
+    remarks: dict[str, int]  # each sentence, with its level in a log
 
 
 def lossless_suffix(is_cmyk: bool) -> str:
@@ -152,8 +159,8 @@ def _no_place_for(photo: Photo, name: str) -> list[str]:
     return lost
 
 
-def write_photo(photo: Photo, hole: np.ndarray, path: Path) -> None:
-    """Write `photo` to `path`, and log what metadata the file does not carry.
+def encode_photo(photo: Photo, hole: np.ndarray, path: Path) -> Encoded:
+    """`photo` as a file of the format that `path` names. Nothing is written.
 
     It must have changed only in `hole`, boolean [H, W] as the photo is seen. A JPEG keeps its
     orientation tag. Other formats are stored upright: viewers ignore theirs.
@@ -167,12 +174,23 @@ def write_photo(photo: Photo, hole: np.ndarray, path: Path) -> None:
         content = _encoded(photo, hole, name, metadata)
     except (OSError, ValueError, RuntimeError) as error:  # each encoder has its own
         raise InputError(f"cannot write {path}: {error}") from error
+
+    remarks = {}
+    if dropped := dict.fromkeys(metadata.dropped + _no_place_for(photo, name)):
+        remarks[f"Not carried into {path}: {'; '.join(dropped)}."] = logging.WARNING
+    if name == "PNG" and metadata.resources:
+        remark = f"{path} holds the IPTC block as PNG text, which not every program reads."
+        remarks[remark] = logging.INFO
+    if name == "AVIF" or (name == "JPEG" and not photo.jpeg):
+        remark = f"{path} is lossy, so pixels outside the hole change a little too."
+        remarks[remark] = logging.WARNING
+    return Encoded(content, remarks)
+
+
+def write_photo(photo: Photo, hole: np.ndarray, path: Path) -> None:
+    """Write to `path` what `encode_photo` makes, and log what the file does not carry."""
+    content, remarks = encode_photo(photo, hole, path)
     with atomic_write(path) as temporary:
         temporary.write_bytes(content)
-
-    if dropped := dict.fromkeys(metadata.dropped + _no_place_for(photo, name)):
-        _log.warning("Not carried into %s: %s.", path, "; ".join(dropped))
-    if name == "PNG" and metadata.resources:
-        _log.info("%s holds the IPTC block as PNG text, which not every program reads.", path)
-    if name == "AVIF" or (name == "JPEG" and not photo.jpeg):
-        _log.warning("%s is lossy, so pixels outside the hole change a little too.", path)
+    for remark, level in remarks.items():
+        _log.log(level, "%s", remark)
