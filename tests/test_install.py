@@ -29,9 +29,13 @@ for command in commands:
         main(command)
     except SystemExit as stop:
         assert stop.code == 0, (command, stop.code)
+try:
+    main(["serve"])
+except SystemExit as stop:
+    assert "`serve` extra" in stop.code
 
 package = pathlib.Path(uffc_fast.__file__).parent
-for path in package.rglob("[!_]*.py"):
+for path in set(package.rglob("[!_]*.py")) - set(package.glob("serve/*")):
     importlib.import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
 """
 

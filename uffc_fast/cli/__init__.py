@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from uffc_fast import __version__
-from uffc_fast.cli import evaluation, export, inference, system, training
+from uffc_fast.cli import evaluation, export, inference, serve, system, training
 from uffc_fast.console import printable
 from uffc_fast.errors import Interrupted, UffcError
 
@@ -25,6 +25,7 @@ app = typer.Typer(
 )
 for command in (
     inference.inpaint,
+    serve.serve,
     inference.demo,
     training.train,
     training.train_mae,
