@@ -79,6 +79,10 @@ def test_a_wheel_from_the_sdist_works_outside_the_checkout_with_no_nvcc(photos, 
     ours |= {"uffc_fast" / p.relative_to(ROOT) for p in (ROOT / "kernels").rglob("*.py")}
     assert {p.relative_to(tmp_path / "site") for p in (tmp_path / "site").rglob("*.py")} == ours
     assert (tmp_path / "site" / "uffc_fast" / "inference" / "bricks.png").exists()
+    page = "uffc_fast/serve/page"
+    assert {p.name for p in (tmp_path / "site" / page).iterdir()} == {
+        p.name for p in (ROOT / page).iterdir()
+    }
     code = "from uffc_fast import cli; assert 'site/' in cli.__file__; cli.main()"
     flags = as_flags(TOY | {"preset": "tiny"})
     assert (

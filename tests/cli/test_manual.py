@@ -15,6 +15,7 @@ from uffc_fast.evaluation import evaluate
 from uffc_fast.export import files as export
 from uffc_fast.inference import fit
 from uffc_fast.models import config as models
+from uffc_fast.serve import server
 from uffc_fast.settings import updated
 from uffc_fast.training import run
 from uffc_fast.training.config import resolve
@@ -66,6 +67,9 @@ def small(tmp_path, monkeypatch, recipe, mae_folder):
     monkeypatch.setattr(mae, "RECIPE", dataclasses.replace(mae.RECIPE, steps=1, batch=1))
     monkeypatch.setattr(run, "load_mae", lambda _: load_mae(mae_folder))
     monkeypatch.setattr(fit.fit.__wrapped__, "__defaults__", (None,) * 4 + (fit.Recipe(steps=2),))
+    listen = server.listen  # tests/serve runs it; here it binds only loopback, and stops at once
+    monkeypatch.setattr(server, "listen", lambda *_: listen("127.0.0.1", 0))
+    monkeypatch.setattr(server.uvicorn.Server, "run", lambda *_: None)
     monkeypatch.setattr(evaluate, "METRICS", ("psnr", "ssim"))
     touching = export._FORMATS[".onnx"]._replace(write=lambda _, path: path.touch())
     monkeypatch.setitem(export._FORMATS, ".onnx", touching)  # test_export.py runs the real one
