@@ -41,7 +41,8 @@ def unit_launches(
 ) -> dict[str, float]:
     """The unit's launches each way, and its traffic, for a `batch` of 256 px images."""
     with DEVICE:
-        unit, x = uf.UnbiasedFourierUnit(channels), _features(batch, channels, precision)
+        unit = uf.UnbiasedFourierUnit(channels, keep_layout=False)  # as in the generator
+        x = _features(batch, channels, precision)
     with standing_in(_CARD), recording(backend) as recorder:
         with autocast(DEVICE, precision):
             out = unit(x)

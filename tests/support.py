@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -140,6 +141,15 @@ def publish_as_big_lama(file, folder, monkeypatch, url=None):
     monkeypatch.setenv(model.url_variable, url or file.as_uri())
     monkeypatch.setenv("TORCH_HOME", str(folder / "torch"))
     return folder / "torch" / "hub" / "checkpoints" / model.file
+
+
+def lamas_code():
+    """spandrel's copy of LaMa's `ffc` module, loaded anew so that a test may change it."""
+    spec = pytest.importorskip("spandrel.architectures.LaMa.__arch.LaMa").__spec__
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.FFCResNetGenerator.forward = lambda self, x: self.model(x)  # LaMa's takes one tensor
+    return module
 
 
 def from_hub(load, name):

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from uffc_fast.evaluation.evaluate import evaluate
     from uffc_fast.inference.api import inpaint
     from uffc_fast.inference.inpainter import Inpainter
+    from uffc_fast.models.drop_in import FourierUnit
     from uffc_fast.models.units import UnbiasedFourierUnit
     from uffc_fast.ops import use_backend
     from uffc_fast.training.run import train, train_mae
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `uffc --help` does not wait for torch.
 _HOMES = {
+    "FourierUnit": "models.drop_in",
     "Inpainter": "inference.inpainter",
     "UnbiasedFourierUnit": "models.units",
     "create_model": "weights.models",
@@ -31,6 +33,7 @@ _HOMES = {
 }
 __all__ = [
     "BackendError",
+    "FourierUnit",
     "Inpainter",
     "InputError",
     "TrainingError",

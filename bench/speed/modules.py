@@ -221,7 +221,9 @@ def _activation(options: Options, shape: Shape, channels: int) -> Tensor:
 def unit(options: Options, shape: Shape, kernel: int = 3) -> Case:
     """The unbiased unit, forward and backward, on planes of `shape`."""
     channels = 8 if options.small else options.channels
-    module = uf.UnbiasedFourierUnit(channels, (shape.height, shape.width), kernel)
+    module = uf.UnbiasedFourierUnit(
+        channels, (shape.height, shape.width), kernel, keep_layout=False
+    )
     x = _activation(options, shape, channels)
     case = _module_case(options, module, [x])
     case.bytes = 4 * x.nbytes + 3 * sum(p.nbytes for p in module.parameters())

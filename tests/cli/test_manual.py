@@ -4,13 +4,15 @@ import dataclasses
 import importlib.util
 import re
 import shlex
+import sys
+import types
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import uffc_fast as uf
-from support import ROOT, photo_folder, picture, publish_as_big_lama, small_model, uffc
+from support import ROOT, lamas_code, photo_folder, picture, publish_as_big_lama, small_model, uffc
 from uffc_fast.evaluation import evaluate
 from uffc_fast.export import files as export
 from uffc_fast.inference import fit
@@ -89,8 +91,11 @@ def run_command(words):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, small, tmp_path):
+def test_page(page, small, tmp_path, monkeypatch):
     text, names = page.read_text(encoding="utf-8"), {}
+    if "saicinpainting" in text:
+        modules = types.SimpleNamespace(ffc=lamas_code())
+        monkeypatch.setitem(sys.modules, "saicinpainting.training.modules", modules)
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":
             exec(code, names)

@@ -27,6 +27,7 @@ def _unit(channels: int, config: ModelConfig) -> nn.Module:
         position_map=config.position_map,
         dynamic_skip=config.dynamic_skip,
         adaclip=config.adaclip and config.adaclip_share,
+        keep_layout=False,
     )
 
 

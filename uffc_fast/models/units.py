@@ -1,12 +1,14 @@
 """The two Fourier units: UFFC (Chu et al., ICCV 2023) and LaMa's (Suvorov et al., WACV 2022)."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from uffc_fast import ops
 from uffc_fast.errors import InputError
+from uffc_fast.models.drop_in import also_lamas_call, in_layout_of
 from uffc_fast.models.layers import BatchNorm, ReflectConv2d
 
 # Our parameter names, and the UFFC authors'.
@@ -21,17 +23,22 @@ ORIGINAL_KEYS = {
 class UnbiasedFourierUnit(nn.Module):
     """[B, C, H, W] -> the same, for any H >= 3 and W >= 4.
 
+    It may also be called as LaMa's unit is, `(in_channels, out_channels, groups, ...)`, and it
+    loads the UFFC authors' state dict as well as its own.
+
     Args:
         channels: C.
         size: the height and width that the position map is stored for. It is resampled for others.
         range_kernel: the side of the range transform: 3 as in the paper, or 1 as in its code.
         range_transform, position_map, dynamic_skip, adaclip: the paper's ablations. `adaclip` may
             also be a share between 0 and 1, to ease it in.
+        keep_layout: answer in the input's memory layout, by a copy if the back end's is another.
 
     Raises:
         InputError: a size is out of range, here or in a call.
     """
 
+    @also_lamas_call
     def __init__(
         self,
         channels: int,
@@ -42,6 +49,7 @@ class UnbiasedFourierUnit(nn.Module):
         position_map: bool = True,
         dynamic_skip: bool = True,
         adaclip: float = True,
+        keep_layout: bool = True,
     ) -> None:
         super().__init__()
         height, width = size
@@ -58,7 +66,16 @@ class UnbiasedFourierUnit(nn.Module):
         self.range_weight = new_weight(range_kernel if range_transform else 1)
         self.inverse_weight = new_weight(3) if range_transform else None
         self.skip_logit = nn.Parameter(torch.zeros(())) if dynamic_skip else None
-        self.adaclip = adaclip
+        self.adaclip, self.keep_layout = adaclip, keep_layout
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        if prefix + ORIGINAL_KEYS["range_weight"] in state:
+            for ours, theirs in ORIGINAL_KEYS.items():
+                if prefix + theirs in state:
+                    state[prefix + ours] = state.pop(prefix + theirs)
+            for key in [key for key in state if key.startswith(f"{prefix}norm.")]:
+                del state[key]  # the authors' unit has a BatchNorm that it never calls
+        super()._load_from_state_dict(state, prefix, *args)
 
     @classmethod
     def from_original(cls, state_dict: Mapping[str, Tensor]) -> "UnbiasedFourierUnit":
@@ -90,11 +107,12 @@ class UnbiasedFourierUnit(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.unbiased_unit(x, self.weights(), self.adaclip)
+        out = ops.unbiased_unit(x, self.weights(), self.adaclip)
+        return in_layout_of(x, out) if self.keep_layout else out
 
 
 class FourierUnit(nn.Module):
-    """LaMa's unit; with `kernel` 3, the UFFC paper's inflated one."""
+    """LaMa's unit in our generator; with `kernel` 3, the UFFC paper's inflated one."""
 
     def __init__(self, channels: int, kernel: int = 1) -> None:
         super().__init__()
