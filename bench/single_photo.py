@@ -21,9 +21,8 @@ from bench.script import run_script
 from uffc_fast.data.crops import centre_crop
 from uffc_fast.data.folder import find_images, hold_out
 from uffc_fast.data.pictures.sheets import with_hole, write_sheet
-from uffc_fast.inference import windows
-from uffc_fast.inference.fit import Recipe, fit
-from uffc_fast.inference.runner import Runner
+from uffc_fast.inference.api import inpaint
+from uffc_fast.inference.fit import Recipe
 from uffc_fast.metrics.fidelity import psnr
 from uffc_fast.metrics.networks import Lpips
 from uffc_fast.settings import parse_assignments, updated
@@ -43,10 +42,7 @@ def telea(photo: np.ndarray, hole: np.ndarray) -> np.ndarray:
 def learned(photo: np.ndarray, hole: np.ndarray, recipe: Recipe) -> np.ndarray:
     """As `telea`, but filled by a model that `recipe` fits to the rest of the photo."""
     result = np.where(hole[..., None], 0, photo)
-    model, reach = fit(result, hole, recipe=recipe)
-    remaining = hole.copy()
-    for window in windows.windows(hole, reach):
-        windows.apply(result, remaining, window, Runner(model))
+    result = inpaint(None, result, hole, steps=recipe.steps)
     return result
 
 

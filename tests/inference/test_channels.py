@@ -52,9 +52,10 @@ def test_an_erased_hole_is_filled_as_an_opaque_one_is(inpaint):
     assert "would lose the photo's alpha" in inpaint("cut.png", "--out", "out.jpg")
 
 
-@pytest.mark.parametrize("learns", [False, True])
-def test_the_fill_depends_on_nothing_hidden_or_in_the_hole(learns):
-    model, options = (None, {"steps": 1}) if learns else (small_model(), {})
+@pytest.mark.parametrize("way", ["model", "patches", "learning"])
+def test_the_fill_depends_on_nothing_hidden_or_in_the_hole(way):
+    model = small_model() if way == "model" else None
+    options = {"steps": 1} if way == "learning" else {}
     other = cut_out(hidden=255)
     other[HOLE] = 77
     first, second = (uf.inpaint(model, pixels, HOLE, **options) for pixels in (cut_out(), other))

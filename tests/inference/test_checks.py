@@ -13,7 +13,8 @@ from PIL import Image
 
 import uffc_fast as uf
 from support import photo_folder, picture, small_model, uffc
-from uffc_fast.inference import demo, windows
+from uffc_fast.inference import demo
+from uffc_fast.patches import planes
 from uffc_fast.weights.lama import to_lama
 
 PIXELS = picture(56, 48)
@@ -167,8 +168,9 @@ def test_fitting_fills_in_the_precision_that_was_asked_for():
 def test_options_with_no_effect_in_python():
     with pytest.raises(uf.InputError, match=r"give model\.to\('cpu'\)"):
         uf.Inpainter(small_model(), device="cpu")
-    with pytest.raises(uf.InputError, match="no effect without one"):
-        uf.Inpainter(None, fit=True)
+    for option in ({"full": True}, {"precision": "float32"}):
+        with pytest.raises(uf.InputError, match="no effect without a model or fit"):
+            uf.Inpainter(None, **option)
     with pytest.raises(uf.InputError, match="cannot use device"):
         uf.Inpainter(None, device="gpu")
 
@@ -200,14 +202,14 @@ def test_n_masks_for_m_images(count, images):
 
 
 def test_a_strip_is_not_enlarged_past_its_height(monkeypatch):
-    sizes, interpolate = [], windows.F.interpolate
+    sizes, interpolate = [], planes.F.interpolate
 
     def measured(*args, **options):
         result = interpolate(*args, **options)
         sizes.append(result.numel())
         return result
 
-    monkeypatch.setattr(windows.F, "interpolate", measured)
+    monkeypatch.setattr(planes.F, "interpolate", measured)
     hole = np.zeros((1, 40_000), bool)
     hole[:, 10_000:30_000] = True
     uf.inpaint(small_model(), np.zeros(hole.shape, np.uint8), hole)

@@ -9,7 +9,9 @@ from PIL import Image
 
 import uffc_fast as uf
 from support import error, picture, small_model
-from uffc_fast.inference import fit, windows
+from uffc_fast.data.pictures.strokes import grown
+from uffc_fast.inference import by_model, fit, windows
+from uffc_fast.inference.channels import Gap
 from uffc_fast.inference.runner import Runner
 from uffc_fast.metrics.fidelity import psnr
 from uffc_fast.training.trainer import Trainer
@@ -89,32 +91,44 @@ def test_windows_fill_each_pixel_once_from_known_ones_and_stay_small(size, boxes
     hole[-1, -1], hole[0, 0] = True, False
     planes, remaining = np.where(hole, np.nan, 0.5)[..., None], hole.copy()
 
-    def fill(image, unknown):
-        assert unknown.numel() <= 2.25 * reach.window**2
-        torch.testing.assert_close(image[:, ~unknown], torch.full_like(image[:, ~unknown], 0.5))
-        return torch.full_like(image, float(image[:, ~unknown].mean()))
+    def network(images, unknown):
+        assert unknown[0].numel() <= 2.25 * reach.window**2
+        seen = images.movedim(1, 3)[~unknown]
+        torch.testing.assert_close(seen, torch.full_like(seen, 0.5))
+        assert not unknown.flatten(1).all(1).any()
+        return torch.full_like(images, 0.5)
 
-    filled = 0
-    for window in windows.windows(hole, reach):
-        windows.apply(planes, remaining, window, fill)
-        filled += window.target.sum()
-    assert filled == hole.sum() and not remaining.any()
+    by_model.fill([Gap(planes, hole, remaining)], network, reach)
+    assert sum(window.target.sum() for window in windows.windows(hole, reach)) == hole.sum()
+    assert not remaining.any()
     np.testing.assert_allclose(planes, 0.5, atol=1e-5)
 
 
 def test_a_thick_hole_is_reduced_and_a_long_one_is_not():
     hole = np.zeros((3000, 4000), bool)
     hole[100:110], hole[1000:2500, 1000:2500] = True, True
-    *wire, blob = windows.windows(hole, windows.Reach.of(256))
+    blob, *wire = windows.windows(hole, windows.Reach.of(256))
     assert len(wire) > 1 and {w.shrink for w in wire} == {1} and blob.shrink == 4
+
+
+def test_a_thin_part_is_not_reduced_with_the_thick_one_that_it_touches():
+    blob = np.zeros((2000, 3000), bool)
+    blob[500:1500, 1000:2000] = True
+    hole = blob.copy()
+    hole[990:1030] = hole[::50, ::50] = True
+    is_reduced = np.zeros_like(hole)
+    for window in windows.windows(hole, windows.Reach.of(256)):
+        is_reduced[window.box][window.core] |= window.target & (window.shrink > 1)
+    assert is_reduced[blob].all() and not is_reduced[~grown(blob, 24)].any()
 
 
 def test_a_reduced_window_lands_in_the_right_place():
     ramp = np.add.outer(np.arange(300), 2 * np.arange(300))[..., None] / 900
     planes, hole = ramp.copy(), box_hole(300, 300)
-    (window,) = windows.windows(hole, windows.Reach(32, 16, 24, 64))
-    truth, _ = windows.reduced(ramp[window.box], np.zeros_like(hole)[window.box], window.shrink)
-    windows.apply(planes, hole, window, lambda *_: truth.clone())
+    reach = windows.Reach(32, 16, 24, 64)
+    (window,) = windows.windows(hole, reach)
+    truth, _ = by_model.reduced(ramp[window.box], np.zeros_like(hole)[window.box], window.shrink)
+    by_model.fill([Gap(planes, hole, hole.copy())], lambda *_: truth[None].clone(), reach)
     assert window.shrink > 1 and np.abs(planes - ramp).max() < 0.5 / 900
 
 
@@ -147,6 +161,6 @@ def test_fit_starts_from_the_model_and_stops_when_it_stops_improving(monkeypatch
     model, steps, update = small_model(), [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *args: steps.append(1) or update(*args))
     recipe = fit.Recipe(steps=50, batch=1, lr=0, crop=32, thickest=16, check_every=2, patience=3)
-    fitted, _ = fit.fit(picture(128, 128), box_hole(128, 128), model, recipe=recipe)
+    fitted, _ = fit.fit(Gap(picture(128, 128), *[box_hole(128, 128)] * 2), model, recipe=recipe)
     assert len(steps) == 8
     torch.testing.assert_close(fitted.state_dict(), model.state_dict())

@@ -1,5 +1,6 @@
 """`uffc inpaint` and `uffc demo`."""
 
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,8 @@ import typer
 from uffc_fast.cli.options import Backend, Device, Mae, Overwrite, Precision, load_model
 from uffc_fast.console import printable
 from uffc_fast.errors import InputError
+
+_log = logging.getLogger("uffc_fast")
 
 Steps = Annotated[
     int | None, typer.Option(min=1, help="The most steps of learning from the photo.")
@@ -25,7 +28,7 @@ def inpaint(
     model: Annotated[
         str | None,
         typer.Option(
-            help="A file, folder or Hugging Face repository. Without one it learns from the photo."
+            help="A file, folder or Hugging Face repository. Without one it fills from patches."
         ),
     ] = None,
     out: Annotated[
@@ -42,7 +45,9 @@ def inpaint(
         bool, typer.Option("--large-hole", help="Fill a hole of over 80 % of the photo.")
     ] = False,
     full: Annotated[bool, typer.Option("--full", help="Run the whole frame, not windows.")] = False,
-    fit: Annotated[bool, typer.Option("--fit", help="Adapt the model to the photo first.")] = False,
+    fit: Annotated[
+        bool, typer.Option("--fit", help="Learn from the photo first, with or without a model.")
+    ] = False,
     steps: Steps = None,
     precision: Precision = None,
     backend: Backend = None,
@@ -72,6 +77,11 @@ def inpaint(
             steps=steps,
             device=device if model is None or fit else None,
         )
+        if model is None:
+            _log.info(
+                "No --model, so this fills from patches of the photo. "
+                "A trained model does better on objects and structure."
+            )
         if not photo.is_dir():
             files.inpaint_file(inpainter, jobs[0])
             print(printable(jobs[0].out))

@@ -118,7 +118,7 @@ def inpaint(
 ) -> Picture:
     """A copy of `image` with the hole that `mask` shows filled, and every other pixel as it was.
 
-    With `model=None` it learns from the image itself. `options` are `Inpainter`'s: `precision`,
+    With `model=None` it fills from patches of the image. `options` are `Inpainter`'s: `precision`,
     `full`, `invert`, `dilate`, `large_hole`, `fit`, `steps` and `device`. For many pictures, give
     an `Inpainter` instead. A batch takes one mask for each image, or one for all.
 

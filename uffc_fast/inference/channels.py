@@ -1,24 +1,37 @@
-"""Filling every channel of a photo with a model that knows only grey and RGB."""
+"""Filling every channel of a photo, as a series of gaps in plain planes of colour."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
 from uffc_fast.data.pictures import pillow
-from uffc_fast.data.pictures.photo import CHANNELS, Photo
+from uffc_fast.data.pictures.photo import CHANNELS, Photo, full_scale
 from uffc_fast.data.pictures.strokes import bounds, grown
-
-# Fills planes [H, W, 1 or 3] in place in a hole [H, W], never looking at any hidden pixels [H, W].
-FillPlanes = Callable[[np.ndarray, np.ndarray, np.ndarray | None], None]
 
 _OPACITY_WEIGHT = 1000  # a palette's entry is chosen by its opacity first
 
 
-def _fill_matte(matte: np.ndarray, hole: np.ndarray, fill: FillPlanes) -> None:
+class Gap(NamedTuple):
+    """Planes with a hole that is to be filled in place."""
+
+    planes: np.ndarray  # [H, W, 1, 3 or 4], of any type: grey, RGB, or inks with white at the top
+    hole: np.ndarray  # boolean [H, W], and not empty
+    unknown: np.ndarray  # the hole and whatever else is not to be looked at; a fill may change it
+
+
+def store(planes: np.ndarray, where: np.ndarray, values: np.ndarray) -> None:
+    """Write floats [N, C] from 0 to 1, which this changes, to `planes` in their own type."""
+    values.clip(0, 1, out=values)
+    values *= full_scale(planes.dtype)
+    planes[where] = values if planes.dtype.kind == "f" else values.round(out=values)
+
+
+def _matte_gaps(matte: np.ndarray, hole: np.ndarray) -> Iterator[Gap]:
     """Fill alpha, or a spare channel. Each hole stays within the values along its own edge.
 
-    So one in an opaque or an empty area comes out exactly so, and needs no model.
+    So one in an opaque or an empty area comes out exactly so, and leaves no gap.
     """
     box = bounds(hole, 1)
     part, inside = matte[box], hole[box]
@@ -35,45 +48,45 @@ def _fill_matte(matte: np.ndarray, hole: np.ndarray, fill: FillPlanes) -> None:
     mixed[box] = inside & (lowest < highest)[labels]
     part[inside] = lowest[labels[inside]]
     if mixed.any():
-        fill(matte[:, :, None], mixed, None)
+        yield Gap(matte[:, :, None], mixed, mixed.copy())
         part[inside] = part[inside].clip(lowest[labels[inside]], highest[labels[inside]])
 
 
-def _fill_colours(pixels: np.ndarray, count: int, hole: np.ndarray, fill: FillPlanes) -> None:
+def _colour_gaps(pixels: np.ndarray, count: int, hole: np.ndarray) -> Iterator[Gap]:
     """`pixels` has `count` colour channels, and then perhaps alpha."""
-    colours, hidden = pixels[:, :, :count], None
+    colours, unknown = pixels[:, :, :count], hole.copy()
     if pixels.shape[2] > count:
-        _fill_matte(pixels[:, :, count], hole, fill)
+        yield from _matte_gaps(pixels[:, :, count], hole)
         hidden = pixels[:, :, count] == 0
         colours[hole & hidden] = 0
-        hole = hole & ~hidden
+        hole, unknown = hole & ~hidden, unknown | hidden
     if not hole.any():
         return
     if count < 4:
-        fill(colours, hole, hidden)
+        yield Gap(colours, hole, unknown)
         return
     # The inks as they are, not through RGB, so that the fill has the photo's own separation.
     np.invert(colours, out=colours)
-    fill(colours[:, :, :3], hole, hidden)
-    fill(colours[:, :, 3:], hole, hidden)
+    yield Gap(colours, hole, unknown)
     np.invert(colours, out=colours)
 
 
-def fill_channels(photo: Photo, hole: np.ndarray, fill: FillPlanes) -> None:
-    """Fill `hole` in place in the colours, the alpha and any spare channels of `photo`.
+def gaps(photo: Photo, hole: np.ndarray) -> Iterator[Gap]:
+    """What it takes to fill `hole` in the colours, the alpha and any spare channels of `photo`.
 
-    The hole must be neither empty nor all of the photo.
+    Fill each gap before asking for the next; at the end, the photo is whole. The hole must be
+    neither empty nor all of the photo.
     """
     if photo.palette is None:
-        _fill_colours(photo.seen, CHANNELS[photo.colour], hole, fill)
+        yield from _colour_gaps(photo.seen, CHANNELS[photo.colour], hole)
     else:
         from scipy.spatial import KDTree
 
         looked_up = photo.palette[photo.seen[:, :, 0]]
-        _fill_colours(looked_up, 3, hole, fill)
+        yield from _colour_gaps(looked_up, 3, hole)
         weights = np.array([1, 1, 1, _OPACITY_WEIGHT])
         _, nearest = KDTree(photo.palette * weights).query(looked_up[hole] * weights)
         photo.seen[hole, 0] = nearest
     if photo.spare is not None:
         for matte in np.moveaxis(pillow.upright(photo.spare, photo.turn), 2, 0):
-            _fill_matte(matte, hole, fill)
+            yield from _matte_gaps(matte, hole)

@@ -35,7 +35,7 @@ def demo(out: Path | None = None, steps: int | None = None, overwrite: bool = Fa
         hole = np.zeros((bricks.height, bricks.width), bool)
     hole[108:148, 88:168] = True
     blanked = np.where(hole[..., None], 0, photo)
-    result = inpaint(None, blanked, hole, steps=steps)
+    result = inpaint(None, blanked, hole, fit=True, steps=steps)
 
     row = [with_hole(photo, hole), result, photo]
     write_sheet(out, ["with a hole", "filled", "the photo"], [row], 320)

@@ -3,11 +3,12 @@
 import math
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from uffc_fast.hardware import pick_device
 from uffc_fast.inference import windows
+from uffc_fast.inference.by_model import reduced
+from uffc_fast.inference.channels import Gap
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.padding import mirrored
 from uffc_fast.training.tasks import single_photo
@@ -17,10 +18,10 @@ _MOST_REGIONS = 32
 _RECIPE = Recipe()
 
 
-def _region(planes: np.ndarray, hole: np.ndarray, window: windows.Window, surround: int) -> Region:
+def _region(gap: Gap, window: windows.Window, surround: int) -> Region:
     margin = surround * window.shrink
     box = tuple(slice(max(0, span.start - margin), span.stop + margin) for span in window.box)
-    image, unknown = windows.reduced(planes[box], hole[box], window.shrink)
+    image, unknown = reduced(gap.planes[box][:, :, :3], gap.unknown[box], window.shrink)
     target = window.target[:: window.shrink, :: window.shrink]
     return Region(
         image=mirrored(image[None])[0],
@@ -31,8 +32,7 @@ def _region(planes: np.ndarray, hole: np.ndarray, window: windows.Window, surrou
 
 @torch.inference_mode(False)
 def fit(
-    planes: np.ndarray,
-    hole: np.ndarray,
+    gap: Gap,
     start: Generator | None = None,
     steps: int | None = None,
     precision: str | None = None,
@@ -42,8 +42,7 @@ def fit(
     """A model for this photo's holes, and the windows that it is to be run on.
 
     Args:
-        planes: [H, W, 1 or 3], of any type. No pixel in the hole is read.
-        hole: boolean [H, W], and not empty.
+        gap: the photo. None of its unknown pixels is read.
         start: a model to adapt a copy of, in place of starting from scratch.
         steps: the most to take, in place of the recipe's.
         precision: by default the fastest on the device.
@@ -63,7 +62,7 @@ def fit(
         thickest=recipe.thickest,
         window=recipe.crop,
     )
-    every = list(windows.windows(hole, reach))
+    every = list(windows.windows(gap.hole, reach))
     stride = math.ceil(len(every) / _MOST_REGIONS)
-    regions = [_region(planes, hole, window, recipe.surround) for window in every[::stride]]
+    regions = [_region(gap, window, recipe.surround) for window in every[::stride]]
     return single_photo.train(regions, recipe, start, precision, device), reach

@@ -1,23 +1,18 @@
-"""Where a model looks: a window round each group of holes, reduced if a hole is too thick."""
+"""Where a fill looks: a window round each group of holes, reduced if a hole is too thick."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from scipy import ndimage
-from torch import Tensor
 
-from uffc_fast.data.pictures.photo import full_scale
 from uffc_fast.models.config import STRIDE
 
 Box = tuple[slice, slice]
-# [3, H, W] in [0, 1] with zeros in the hole, and boolean [H, W] -> [3, H, W]
-Fill = Callable[[Tensor, Tensor], Tensor]
 
 _CELL = 8  # pixels; holes are grouped and measured on a grid of these
+_BODY_SLACK = 2  # cells round a thick body that go with it, so that its rim is not left over
 _LARGEST_WINDOW = 1024  # keeps big-lama under 3 GiB
 
 
@@ -44,10 +39,19 @@ class Window(NamedTuple):
     target: np.ndarray  # within `core`: the pixels that are
     shrink: int
 
+    def target_in_box(self, shape: tuple[int, ...]) -> np.ndarray:
+        """`target`, in an array of the `shape` of what `box` cuts out."""
+        whole = np.zeros(shape[:2], bool)
+        whole[self.core] = self.target
+        return whole
+
 
 def _pooled(mask: np.ndarray, how: np.ufunc) -> np.ndarray:
-    for axis in (1, 0):
-        mask = how.reduceat(mask, np.arange(0, mask.shape[axis], _CELL), axis)
+    for _ in range(2):  # whole rows at a time, which is many times faster than `reduceat`
+        cells = mask[::_CELL].copy()
+        for rows in (mask[offset::_CELL] for offset in range(1, _CELL)):
+            how(cells[: len(rows)], rows, out=cells[: len(rows)])
+        mask = cells.T
     return mask
 
 
@@ -104,50 +108,39 @@ def _cover(
             yield Window((down, across), core, target, shrink)
 
 
+def _groups(cells: np.ndarray, distance: int) -> Iterator[tuple[np.ndarray, Box]]:
+    """Cells that are within `distance` of each other: which of those in a box, and that box."""
+    labels, _ = ndimage.label(ndimage.maximum_filter(cells, distance | 1), np.ones((3, 3)))
+    for label, origin in enumerate(ndimage.find_objects(labels), 1):
+        yield cells[origin] & (labels[origin] == label), origin
+
+
+def _thickness(depth: np.ndarray) -> int:
+    return 2 * _CELL * int(depth.max())
+
+
 def windows(hole: np.ndarray, reach: Reach) -> Iterator[Window]:
-    """A long group, such as a wire across the sky, is cut into several windows, not reduced."""
+    """The windows that fill `hole`, in order.
+
+    The body of a thick hole comes first, and it alone is reduced: a part that is under half as
+    thick as the model allows is left to windows at full size. A long thin group, such as a wire
+    across the sky, is cut into several.
+    """
     touched, solid = _pooled(hole, np.logical_or), _pooled(hole, np.logical_and)
     depth = ndimage.distance_transform_cdt(solid)
-    near = ndimage.maximum_filter(touched, reach.context // _CELL | 1)
-    labels, _ = ndimage.label(near, np.ones((3, 3)))
-    for label, origin in enumerate(ndimage.find_objects(labels), 1):
-        group = touched[origin] & (labels[origin] == label)
-        yield from _cover(hole, group, origin, 2 * _CELL * int(depth[origin][group].max()), reach)
+    radius = reach.thickest // (4 * _CELL)
+    bodies = touched & ndimage.maximum_filter(depth > radius, 2 * (radius + _BODY_SLACK) + 1)
+    for body, origin in _groups(bodies, 1):
+        if (thickness := _thickness(depth[origin][body])) > reach.thickest:
+            yield from _cover(hole, body, origin, thickness, reach)
+            touched[origin] &= ~body
+
+    depth = ndimage.distance_transform_cdt(solid & touched)
+    for group, origin in _groups(touched, reach.context // _CELL):
+        yield from _cover(hole, group, origin, _thickness(depth[origin][group]), reach)
 
 
 def whole_frame(hole: np.ndarray) -> Window:
     """The one window that fills all of `hole` [H, W] at full resolution."""
-    everything = (slice(None), slice(None))
+    everything = (slice(0, hole.shape[0]), slice(0, hole.shape[1]))
     return Window(everything, everything, hole.copy(), 1)
-
-
-def reduced(planes: np.ndarray, hole: np.ndarray, shrink: int) -> tuple[Tensor, Tensor]:
-    """[H, W, 1 or 3] of any type -> [3, h, w] in [0, 1], and its hole. No hole's pixel is read."""
-
-    def pooled(plane: np.ndarray) -> Tensor:
-        return F.avg_pool2d(
-            torch.from_numpy(plane.astype(np.float32))[None], shrink, ceil_mode=True
-        )
-
-    known = pooled(~hole)
-    sums = torch.cat([pooled(np.where(hole, False, p)) for p in np.moveaxis(planes, 2, 0)])
-    unknown = known[0] < min(0.5, float(known.max()) or 1)
-    image = torch.where(unknown, 0, sums / (known * full_scale(planes.dtype)))
-    return image.expand(3, -1, -1), unknown
-
-
-def apply(planes: np.ndarray, hole: np.ndarray, window: Window, fill: Fill) -> None:
-    """Fill a window in place, and clear it from `hole` so that later windows continue from it."""
-    part, remaining = planes[window.box], hole[window.box]
-    result = fill(*reduced(part, remaining, window.shrink))
-    for channel, small in enumerate(result if part.shape[2] == 3 else result.mean(0, keepdim=True)):
-        plane = small[None, None]
-        if window.shrink > 1:
-            # A side shorter than the factor became one pixel, and need only get its length back.
-            factors = [float(min(window.shrink, side)) for side in part.shape[:2]]
-            plane = F.interpolate(plane, scale_factor=factors, mode="bicubic")
-        plane = plane[0, 0].clamp_(0, 1).mul_(full_scale(planes.dtype))
-        values = (plane if planes.dtype.kind == "f" else plane.round_()).numpy()
-        seen = values[: part.shape[0], : part.shape[1]]
-        np.copyto(part[window.core][:, :, channel], seen[window.core], "unsafe", window.target)
-    remaining[window.core] &= ~window.target

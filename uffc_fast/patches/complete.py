@@ -1,0 +1,116 @@
+"""Filling a hole from coarse to fine, by turns of searching and voting."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from uffc_fast.patches import levels, planes, shifts
+from uffc_fast.patches.field import SIZE, Field, Likeness, sources
+from uffc_fast.patches.levels import Level
+from uffc_fast.patches.vote import vote
+
+
+class _Effort(NamedTuple):
+    thickest: float  # hole, in the level's own pixels, that gets this effort
+    stride: int
+    turns: int
+
+
+# The layout is settled at the coarse levels. Far finer ones only sharpen it, in time linear in
+# their area.
+_EFFORTS = (_Effort(56, 2, 6), _Effort(112, 2, 3), _Effort(448, 4, 3), _Effort(math.inf, 4, 1))
+_COARSEST = 28  # pixels: the hole is at most this thick where the search starts
+_THINNEST_SHIFTED = 6  # a thinner hole is seen across by single patches
+_RELIT = 0.75
+_REMOTENESS = 1.5  # for a match as far away as the hole is thick
+_TRUST, _TRUST_DECAY, _DEEPEST = 0.33, 0.6, 12  # in an estimated pixel, by its depth in the hole
+_SHARPNESS, _LAST_SHARPNESS = 1.0, 2.0
+_GUIDE_SHARE = 0.5
+
+
+def _finest(colours: Tensor, known: Tensor, hole: Tensor, multiple: int) -> Level:
+    features = torch.cat([colours, levels.texture(colours[:, :, 0], known)], 2)
+    features, known, hole = (levels.padded(x, multiple) for x in (features, known, hole))
+    return Level(features, colours.shape[2], known, hole, 1)
+
+
+def _trust(level: Level) -> Tensor:
+    """Known pixels count fully, and estimates less the deeper they lie: the edge leads."""
+    box, weight = levels.bounds(level.touched, 1), level.known.float()
+    known = level.known[box]
+    fading = _TRUST * _TRUST_DECAY ** levels.depth(~known).clamp_max(_DEEPEST)
+    weight[box] = torch.where(known, 1, fading * level.touched[box])
+    return weight
+
+
+def _first_guess(ladder: list[Level], likeness: Likeness, thickness: float) -> Tensor:
+    """Fill the last level's hole, and return the shifts that did it, in that level's pixels.
+
+    They are found one level finer, where more of a pattern is left.
+    """
+    level, coarsest = ladder[max(len(ladder) - 2, 0)], ladder[-1]
+    found = level.known.new_zeros(0, 2, dtype=torch.long)
+    if thickness >= _THINNEST_SHIFTED:
+        found = shifts.best_shifts(level, likeness)
+    shifts.guess(level, found, likeness.relit)
+    if level is not coarsest:
+        reduced = planes.pooled(level.features, 2)
+        coarsest.features[coarsest.hole] = reduced[coarsest.hole]
+    return found * level.scale // coarsest.scale
+
+
+def _follow(level: Level, guide: Level) -> None:
+    """Move the colours in the hole of `level` towards those of `guide`, which is at full size."""
+    guide = levels.pyramid(guide, level.scale.bit_length())[-1]
+    colours, where = level.features[:, :, : level.colours], level.hole & guide.known
+    colours[where] = colours[where].lerp(guide.features[where][:, : level.colours], _GUIDE_SHARE)
+
+
+def _enlarge_into(level: Level, coarse: Level) -> None:
+    box = levels.bounds(coarse.touched, 2)
+    large = tuple(slice(2 * span.start, 2 * span.stop) for span in box)
+    features = level.features[large]
+    estimate = planes.enlarged(coarse.features[box], 2, features.shape)
+    features.copy_(torch.where(level.known[large][:, :, None], features, estimate))
+
+
+def complete(image: Tensor, known: Tensor, hole: Tensor, guide: Tensor | None = None) -> Tensor:
+    """The pixels [N, C] of `hole`, made of patches from where `image` is `known`.
+
+    No other pixel of `image` is read, and the same arguments give the same result. `guide` is the
+    picture with some other fill in the hole, whose broad shapes the search starts from. If no whole
+    patch is known, the fill is smooth.
+    """
+    thickness = 2 * float(levels.depth(~known[box := levels.bounds(hole, 1)])[hole[box]].max())
+    halvings = min(math.log2(thickness / _COARSEST) + 1, math.log2(min(hole.shape) / (2 * SIZE)))
+    halvings = max(int(halvings), 0)
+    multiple = max(2 << halvings, SIZE)
+    colours = levels.Colours(image, known)
+    finest = _finest(colours.encode(image, known), known, hole, multiple)
+    ladder = levels.pyramid(finest, halvings + 1)
+    while len(ladder) > 1 and not sources(ladder[-1]).any():
+        ladder.pop()
+    likeness = Likeness(_RELIT, _REMOTENESS / max(thickness, _COARSEST))
+
+    suggestions = _first_guess(ladder, likeness, thickness)
+    if guide is not None:
+        seen = known | hole
+        _follow(ladder[-1], _finest(colours.encode(guide, seen), seen, hole, multiple))
+    field = None
+    for level in reversed(ladder) if sources(ladder[-1]).any() else ():
+        effort = next(e for e in _EFFORTS if thickness / level.scale <= e.thickest)
+        coarse, field = field, Field(level, _trust(level), effort.stride if field else 2, likeness)
+        if coarse is None:
+            field.start(suggestions)
+            for _ in range(4):
+                field.search()
+        else:
+            _enlarge_into(level, coarse.level)
+            field.inherit(coarse)
+        for _ in range(effort.turns):
+            vote(field, _SHARPNESS)
+            field.search()
+        vote(field, _LAST_SHARPNESS if level is finest else _SHARPNESS)
+    return colours.decode(finest.features[finest.touched][:, : finest.colours])

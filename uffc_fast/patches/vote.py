@@ -1,0 +1,69 @@
+"""From a field of matches to pixels: a weighted mean of the patches that lie over each.
+
+This is the vote of Wexler, Shechtman and Irani (TPAMI 2007).
+"""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from uffc_fast.patches import planes
+from uffc_fast.patches.field import SIZE, Field
+from uffc_fast.patches.levels import Box
+
+
+def _ballots(field: Field, picture: Tensor, run: slice, sharpness: float, relit: float) -> Tensor:
+    """[N, SIZE², C + 1]: the matches of a run of patches times their weights, and the weights."""
+    places, colours = field.places[run], field.level.colours
+    matches, weights = field.cut(picture, places + field.offsets[run]), field.weights(places)
+    trust = weights.sum(1, keepdim=True) + planes.TINY
+    if relit:
+        gap = torch.bmm((weights / trust).transpose(1, 2), field.cut(picture, places) - matches)
+        gap[:, :, colours:] = 0
+        matches.add_(gap, alpha=relit)
+    taper = torch.sin((torch.arange(SIZE, device=picture.device) + 0.5) * math.pi / SIZE)
+    say = trust * field.costs[run, None, None] ** -sharpness * torch.outer(taper, taper).view(-1, 1)
+    return torch.cat([matches.mul_(say), say], 2)
+
+
+def tally(
+    field: Field, picture: Tensor, sharpness: float, relit: float
+) -> tuple[Box, Tensor, Tensor]:
+    """What the matches make of `picture`: a box round them, its pixels, and which got any vote.
+
+    A match's weight is its cost to the power of minus `sharpness`. `relit` is the share of the way
+    that its mean colour is moved towards that of the patch it replaces.
+    """
+    stride, span = field.stride, SIZE // field.stride
+    first = field.places.amin(0)
+    cells = (field.places - first) // stride
+    rows, columns = (cells.amax(0) + span).tolist()
+    numbers = cells[:, 0] * columns + cells[:, 1]
+    sums = picture.new_zeros(rows * columns, stride, stride * (picture.shape[2] + 1))
+    for run in field.chunks(len(cells)):
+        ballots = _ballots(field, picture, run, sharpness, relit)
+        ballots = ballots.view(len(ballots), span, stride, span, -1)
+        # No cell comes twice in one call, so a card too adds in a fixed order.
+        for down, across in itertools.product(range(span), repeat=2):
+            shifted = numbers[run] + (down * columns + across)
+            sums.index_add_(0, shifted, ballots[:, down, :, across])
+    sums = sums.view(rows, columns, stride, -1).transpose(1, 2)
+    sums = sums.reshape(rows * stride, columns * stride, -1)
+    top, left = first.tolist()
+    box = slice(top, top + rows * stride), slice(left, left + columns * stride)
+    voted = sums[:, :, -1] > 0
+    return box, sums[:, :, :-1] / torch.where(voted, sums[:, :, -1], 1)[:, :, None], voted
+
+
+def vote(field: Field, sharpness: float) -> None:
+    """Replace the estimate in the hole of the field's level, with no step at its edge.
+
+    Where the matches miss the known pixels round the hole, that error is spread smoothly inward.
+    """
+    level = field.level
+    box, result, voted = tally(field, level.features, sharpness, field.likeness.relit)
+    features, known = level.features[box], level.known[box]
+    result += planes.membrane(features - result, (voted & known)[:, :, None].float())
+    features.copy_(torch.where((level.touched[box] & ~known)[:, :, None], result, features))
