@@ -1,5 +1,7 @@
 """The fill with no model, through `uf.inpaint`."""
 
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import uffc_fast as uf
-from support import picture
+from support import picture, uffc
 
 Y, X = np.mgrid[:192, :224]
 HOLE = (Y - 90) ** 2 + (X - 115) ** 2 < 34**2
@@ -76,3 +78,11 @@ def test_any_hole_is_filled_the_same_whatever_is_under_it(size, boxes, specks):
     )
     assert np.array_equal(first, second) and np.array_equal(first[~hole], photo[~hole])
     assert first.min() > 0.2 and first.max() < 0.8
+
+
+def test_evaluate_scores_it_as_inpaint_fills(photos, tmp_path):
+    options = ["--size", 48, "--kind", "centre", "--metric", "psnr", "--json", tmp_path / "a.json"]
+    assert uffc("evaluate", photos, "--no-model", *options) == 0
+    functions = {"no model": lambda photo, hole: uf.inpaint(None, photo, hole)}
+    expected = uf.evaluate(photos, functions, size=48, kinds=["centre"], scores=["psnr"])
+    assert json.loads((tmp_path / "a.json").read_text())["tables"] == expected["tables"]

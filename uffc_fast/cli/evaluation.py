@@ -58,6 +58,9 @@ def _to_score(models: list[str], results: list[Path], mae: str | None) -> dict[s
 def evaluate(
     folder: Annotated[Path, typer.Argument(help="Photos to score on.")],
     model: Annotated[list[str] | None, typer.Option(help="May be repeated.")] = None,
+    no_model: Annotated[
+        bool, typer.Option("--no-model", help="Also score the fill from patches.")
+    ] = False,
     results: Annotated[
         list[Path] | None, typer.Option(help="Another tool's results for --masks.")
     ] = None,
@@ -112,7 +115,7 @@ def evaluate(
 
     report = uf.evaluate(
         folder,
-        _to_score(model or [], results or [], mae),
+        _to_score(model or [], results or [], mae) | ({"no model": None} if no_model else {}),
         kinds=kind or None,
         size=size,
         seed=seed,

@@ -102,8 +102,8 @@ def evaluate(
     Args:
         folder: the photos.
         models: by the labels of their tables. Each is a generator, which is left as and where it
-            is; a function from a photo and its hole to the result; or the `Path` of another tool's
-            results for `masks`.
+            is; None, for the fill with no model; a function from a photo and its hole to the
+            result; or the `Path` of another tool's results for `masks`.
         kinds: of random mask; by default those of both papers' tables.
         size: of the crops; by default the smallest that any of the generators was trained at.
         seed: of the random masks.

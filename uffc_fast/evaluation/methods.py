@@ -1,6 +1,7 @@
 """The things that can be scored, each as a function from a case to its result."""
 
 import copy
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from uffc_fast.models.generator import Generator
 
 Method = Callable[[Case], np.ndarray]
 Filler = Callable[[np.ndarray, np.ndarray], np.ndarray]  # uint8 photo and boolean hole -> result
-Scorable = Generator | Path | Filler
+Scorable = Generator | Path | Filler | None  # None is the fill with no model
 
 
 def _on_device(model: Generator, device: torch.device) -> Generator:
@@ -29,15 +30,16 @@ def _on_device(model: Generator, device: torch.device) -> Generator:
     return copy.deepcopy(model, computed).to(device)
 
 
+def _filled(inpainter: Inpainter, case: Case) -> np.ndarray:
+    result = Photo(case.photo.copy(), "rgb")
+    inpainter.fill(result, case.hole)
+    return result.pixels
+
+
 def _of_model(model: Generator, precision: str | None) -> Method:
+    """A crop gets the bare model on its whole frame, and a whole photo what a user would get."""
     inpainters = {full: Inpainter(model, precision=precision, full=full) for full in (False, True)}
-
-    def run(case: Case) -> np.ndarray:
-        result = Photo(case.photo.copy(), "rgb")
-        inpainters[case.kind not in (FULL, OWN)].fill(result, case.hole)
-        return result.pixels
-
-    return run
+    return lambda case: _filled(inpainters[case.kind not in (FULL, OWN)], case)
 
 
 def _of_function(fill: Filler) -> Method:
@@ -56,8 +58,11 @@ def _of_function(fill: Filler) -> Method:
 def method(given: Scorable, cases: Cases, device: torch.device, precision: str | None) -> Method:
     """How `given` fills `cases`. A generator runs on `device`, in `precision`.
 
-    Raises `InputError` for anything but a generator, a function, or a folder with every result.
+    Raises `InputError` for anything but a generator, None, a function, or a folder with every
+    result.
     """
+    if given is None:
+        return functools.partial(_filled, Inpainter(None, device=str(device)))
     if isinstance(given, Generator):
         return _of_model(_on_device(given, device), precision)
     if isinstance(given, Path):
