@@ -107,10 +107,10 @@ def main(argv: list[str] | None = None) -> None:
         compare.complete(
             run, table["settings"] | {"preset": "tiny-lama"} | start["settings"], protocol
         )
-        rows += _conversion_rows(name, run, args.val, scored)
         runs = _continued(
             run, int(start["seeds"]), table["settings"] | start["continued"], protocol
         )
+        rows += _conversion_rows(name, run, args.val, scored)
         everything = {name: [run]} | runs
         continued.append(f"{compare.score_table(everything)}\n{_differences(runs)}")
         compare.draw_sheet(everything, protocol, args.out / f"{name}.png")

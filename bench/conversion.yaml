@@ -10,8 +10,8 @@ starts: # each is a `tiny-lama`
     settings: {}
     seeds: 3
     # A rate at which the units can move, and two thirds of the steps with all of AdaClip.
-    continued: {steps: 600, lr: 3e-3, adaclip_warmup: 200}
+    continued: {steps: 400, lr: 3e-3, adaclip_warmup: 130}
   deep: # as deep as big-lama and, like it, without equalization or the gentle start
-    settings: {steps: 500, lr: 3e-3, gentle_start: false, model.blocks: 18, model.equalize: false}
+    settings: {steps: 300, lr: 3e-3, gentle_start: false, model.blocks: 18, model.equalize: false}
     seeds: 1
-    continued: {steps: 200, adaclip_warmup: 100}
+    continued: {steps: 120, adaclip_warmup: 60}

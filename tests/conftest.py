@@ -1,10 +1,12 @@
 import os
+import sys
 
 import pytest
 import torch
 
 # No test, and no process that one starts, can reach for the published file.
 os.environ["UFFC_BIG_LAMA_URL"] = "file:///nowhere/big-lama.pt"
+sys.modules["openvino_telemetry"] = None  # or importing OpenVINO would report that to its makers
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:

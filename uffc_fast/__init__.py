@@ -7,6 +7,7 @@ from uffc_fast.errors import BackendError, InputError, TrainingError, UffcError
 
 if TYPE_CHECKING:
     from uffc_fast.evaluation.evaluate import evaluate
+    from uffc_fast.export.files import export
     from uffc_fast.inference.api import inpaint
     from uffc_fast.inference.inpainter import Inpainter
     from uffc_fast.models.drop_in import FourierUnit
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from uffc_fast.ops import use_backend
     from uffc_fast.training.run import train, train_mae
     from uffc_fast.weights.models import create_model, load, save
+else:
+    from uffc_fast import export  # a package that can be called, and imports nothing until it is
 
 __version__ = "0.1.0"
 
@@ -41,6 +44,7 @@ __all__ = [
     "UnbiasedFourierUnit",
     "create_model",
     "evaluate",
+    "export",
     "inpaint",
     "load",
     "save",

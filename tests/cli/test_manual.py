@@ -73,8 +73,8 @@ def small(tmp_path, monkeypatch, recipe, mae_folder):
     monkeypatch.setattr(server, "listen", lambda *_: listen("127.0.0.1", 0))
     monkeypatch.setattr(server.uvicorn.Server, "run", lambda *_: None)
     monkeypatch.setattr(evaluate, "METRICS", ("psnr", "ssim"))
-    touching = export._FORMATS[".onnx"]._replace(write=lambda _, path: path.touch())
-    monkeypatch.setitem(export._FORMATS, ".onnx", touching)  # test_export.py runs the real one
+    touching = export._FORMATS["onnx"]._replace(write=lambda _, path: path.touch())
+    monkeypatch.setitem(export._FORMATS, "onnx", touching)  # test_export.py runs the real one
 
 
 def run_command(words):

@@ -13,8 +13,8 @@ from torch import nn
 import uffc_fast as uf
 from support import assert_all_close, error, picture, small_model
 from uffc_fast import ops
-from uffc_fast.export.onnx import _Whole
-from uffc_fast.ops import backends
+from uffc_fast.export.whole import Whole
+from uffc_fast.ops import backends, reference
 
 LAYERS = nn.Conv2d | nn.ConvTranspose2d | nn.BatchNorm2d
 HOLE = np.pad(np.ones((8, 8), bool), 12)
@@ -144,7 +144,7 @@ def test_fitting_and_exporting_leave_the_callers_mae_alone(priors):
     uf.inpaint(model, picture(32, 32), HOLE, fit=True, steps=1, precision="bfloat16")
     torch.testing.assert_close(model.frozen.mae.state_dict(), before, rtol=0, atol=0)
     model.frozen.mae.bfloat16()
-    assert _Whole(model).mae.positions.dtype == torch.float32
+    assert Whole(model, reference.Fourier()).mae.positions.dtype == torch.float32
     assert {t.dtype for t in model.frozen.mae.state_dict().values()} == {torch.bfloat16}
 
 

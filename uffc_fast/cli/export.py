@@ -10,18 +10,23 @@ from uffc_fast.console import printable
 
 
 def export(
-    model: Annotated[str, typer.Argument(help="A file, folder or Hugging Face repository.")],
-    out: Annotated[
-        Path, typer.Argument(help=".onnx; or .safetensors, .pt or .pth for LaMa's layout.")
+    model: Annotated[
+        str, typer.Argument(help="big-lama, or a file, folder or Hugging Face repository.")
     ],
+    out: Annotated[Path, typer.Argument(help="A name in .onnx, .pt, .pth or .safetensors.")],
+    kind: Annotated[
+        str | None,
+        typer.Option(
+            "--format",
+            help="torchscript, for IOPaint and simple-lama; onnx; or lama, for LaMa's key layout. "
+            "By default onnx for that suffix, and otherwise lama.",
+        ),
+    ] = None,
     mae: Mae = None,
 ) -> None:
-    """Write a model as ONNX, or in LaMa's key layout."""
-    from uffc_fast.export.files import check_target
-    from uffc_fast.export.files import export as run
-    from uffc_fast.weights.sources import locate_model
+    """Write a model as TorchScript, as ONNX, or in LaMa's key layout."""
+    from uffc_fast.export import files
 
-    source = locate_model(model)
-    check_target(out, [source, None if mae is None else Path(mae)])
-    run(load_model(source, mae), out)
+    source = files.checked_source(model, out, kind, mae)
+    files.export(load_model(source, mae), out, kind)
     print(printable(out))

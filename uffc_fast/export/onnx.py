@@ -4,12 +4,12 @@ Tracing with open sizes takes seconds for each block. So one block is traced, as
 weights, and the whole model only calls that. The calls are then written out in full.
 """
 
-import copy
 import logging
+import operator
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,16 +17,17 @@ from torch import Tensor, nn
 from uffc_fast import __version__
 from uffc_fast.console import working
 from uffc_fast.export import PRODUCER
-from uffc_fast.export.portable import make_portable
+from uffc_fast.export.portable import PortableFourier, resize
+from uffc_fast.export.whole import Whole
 from uffc_fast.models.blocks import streams
 from uffc_fast.models.generator import Generator
-from uffc_fast.models.padding import mirrored
 from uffc_fast.ops import use_backend
 
 if TYPE_CHECKING:
     import onnx_ir
 
 _OPSET = 20
+_AXES = {0: "batch", 2: "height", 3: "width"}
 _DOMAIN, _BLOCK = "uffc", "Block"
 
 
@@ -60,20 +61,14 @@ class _BlockCall(nn.Module):
         )
 
 
-class _Whole(nn.Module):
-    """Padding, a portable float32 copy of the generator, and the composite."""
+def _quotient(a: Any, b: Any) -> Any:
+    """a // b for sizes and indices, which are never negative.
 
-    def __init__(self, model: Generator) -> None:
-        super().__init__()
-        self.model = copy.deepcopy(model).cpu().float().eval()
-        make_portable(self.model)
-        mae = self.model.frozen.mae
-        self.mae = mae and mae.cpu().float()  # as a child, so that its weights are exported
+    PyTorch's translation allows for signs by comparing booleans, which OpenCV cannot.
+    """
+    from onnxscript import opset20
 
-    def forward(self, image: Tensor, mask: Tensor) -> Tensor:
-        _, _, height, width = image.shape
-        result = self.model.complete(mirrored(image), mirrored((mask > 0.5).float()))
-        return result[:, :, :height, :width]
+    return opset20.Div(a, b)
 
 
 def _traced(
@@ -91,6 +86,9 @@ def _traced(
             example,
             dynamic_shapes=sizes,
             opset_version=_OPSET,
+            custom_translation_table=dict.fromkeys(
+                (operator.floordiv, torch.ops.aten.floor_divide.default), _quotient
+            ),
             verbose=False,
             input_names=inputs,
             output_names=outputs,
@@ -99,11 +97,11 @@ def _traced(
     return program
 
 
-def _block_function(model: Generator, open_sizes: object) -> "onnx_ir.Function":
+def _block_function(whole: Whole, open_sizes: object) -> "onnx_ir.Function":
     import onnx_ir
 
-    block = model.blocks[0]
-    inputs = [torch.rand(2, width, 11, 14) for width in streams(model.config)]
+    block, size = whole.model.blocks[0], whole.example_bottleneck()
+    inputs = [torch.zeros(2, width, *size) for width in streams(whole.model.config)]
     weights = [
         tensor.clone(memory_format=torch.contiguous_format)
         for tensor in block.state_dict().values()
@@ -117,30 +115,44 @@ def _block_function(model: Generator, open_sizes: object) -> "onnx_ir.Function":
             node = onnx_ir.node("Constant", [], {"value": constant.const_value})
             graph.insert_before(graph[0], node)
             onnx_ir.convenience.replace_all_uses_with(constant, node.outputs[0])
+    return onnx_ir.Function(_DOMAIN, _BLOCK, graph=graph, attributes=[])
+
+
+def _name_axes(graph: "onnx_ir.Graph") -> None:
+    """Name the open axes of the inputs and the result. Runtimes infer every other shape."""
+    import onnx_ir
+
     for node in graph:
         for output in node.outputs:
-            output.shape = None  # in the names of this trace's sizes, which are not the whole's
-    return onnx_ir.Function(_DOMAIN, _BLOCK, graph=graph, attributes=[])
+            if not output.is_graph_output():
+                output.shape = None  # in the names that the tracer gave
+    for value in (*graph.inputs, *graph.outputs):
+        assert value.shape is not None
+        value.shape = onnx_ir.Shape(
+            [_AXES.get(axis, size) for axis, size in enumerate(value.shape)]
+        )
 
 
 def write(model: Generator, path: Path) -> None:
     """Write a graph from `image` and `mask` to `result`. `model` is not changed."""
     from onnx_ir.passes.common import InlinePass, RemoveUnusedOpsetsPass
 
-    whole = _Whole(model).eval()
-    sizes = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
-    example = (torch.rand(2, 3, 75, 109), torch.rand(2, 1, 75, 109))
+    whole = Whole(model, PortableFourier())
+    if whole.mae is not None:
+        whole.mae.resize = resize
+    sizes = dict.fromkeys(_AXES, torch.export.Dim.DYNAMIC)
     with working("Exporting"):
-        block = _block_function(whole.model, sizes)
+        block = _block_function(whole, sizes)
         whole.model.blocks = nn.ModuleList(map(_BlockCall, whole.model.blocks))
         program = _traced(
-            whole, example, (sizes, sizes), inputs=["image", "mask"], outputs=["result"]
+            whole, whole.example(), (sizes, sizes), inputs=["image", "mask"], outputs=["result"]
         )
     program.model.functions[block.identifier()] = block
     InlinePass()(program.model)
     RemoveUnusedOpsetsPass()(program.model)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
+    _name_axes(program.model.graph)
     program.model.producer_name = PRODUCER
     program.model.producer_version = __version__
     program.save(path, external_data=False)

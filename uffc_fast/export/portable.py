@@ -1,18 +1,16 @@
-"""The Fourier units in operations that export with sizes left open.
+"""Steps that ONNX's runtimes get wrong at sizes left open, as matrix products.
 
-ONNX Runtime's own DFT fails on a real inverse of unknown length, so these are matrix products.
+ONNX Runtime's DFT fails on a real inverse of unknown length, and the antialiased resizing of
+OpenVINO and OpenCV is not PyTorch's.
 """
 
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from uffc_fast.models.blocks import FourierLayer
-from uffc_fast.models.generator import Generator
-from uffc_fast.models.units import FourierUnit, UnbiasedFourierUnit
+from uffc_fast.models.mae import SIDE
 from uffc_fast.ops import reference
-from uffc_fast.ops.uffc import sized_for
 
 
 def _waves(count: int, length: int) -> tuple[Tensor, Tensor]:
@@ -41,7 +39,7 @@ class PortableFourier(reference.Fourier):
         columns = spectrum.shape[3]
         cos, sin = _waves(columns, width)
         column = torch.arange(columns)[:, None]
-        copies = torch.where((column == 0) | (2 * column == width), 1.0, 2.0)
+        copies = 1 + (column * (width - 2 * column)).clamp(max=1).float()  # 2, but 1 at both ends
         return real @ (copies * cos) - imaginary @ (copies * sin)
 
     def roll_rows(self, x: Tensor, shift: int) -> Tensor:
@@ -50,21 +48,16 @@ class PortableFourier(reference.Fourier):
         return x.index_select(-2, source - source // height * height)
 
 
-class _PortableUnit(nn.Module):
-    def __init__(self, unit: FourierUnit | UnbiasedFourierUnit) -> None:
-        super().__init__()
-        self.unit = unit
-
-    def forward(self, x: Tensor) -> Tensor:
-        unit, fourier = self.unit, PortableFourier()
-        if isinstance(unit, FourierUnit):
-            return reference.ffc_unit(x, unit.conv, unit.norm, fourier)
-        return reference.unbiased_unit(x, sized_for(x, unit.weights()), unit.adaclip, fourier)
+def _triangles(length: int) -> Tensor:
+    """[SIDE, length]: antialiased linear interpolation. Whole numbers keep its zeros exact."""
+    size = torch.scalar_tensor(length, dtype=torch.float32)
+    old = (2 * torch.arange(length).float() + 1) * SIDE
+    new = (2 * torch.arange(SIDE).float()[:, None] + 1) * size
+    weights = (2 * size.clamp(min=SIDE) - (old - new).abs()).relu()
+    return weights / weights.sum(1, keepdim=True)
 
 
-def make_portable(model: Generator) -> None:
-    """Replace every Fourier unit of `model`, in place, by its portable form."""
-    for layer in list(model.modules()):
-        if isinstance(layer, FourierLayer):
-            assert isinstance(layer.unit, FourierUnit | UnbiasedFourierUnit)
-            layer.unit = _PortableUnit(layer.unit)
+def resize(image: Tensor) -> Tensor:
+    """As the MAE's `resize`."""
+    _, _, height, width = image.shape
+    return _triangles(height) @ (image @ _triangles(width).T)

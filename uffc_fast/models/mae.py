@@ -105,6 +105,8 @@ class Layer(nn.Module):
 class Mae(nn.Module):
     """The encoder and the decoder. Images are [B, 3, H, W] in [0, 1]."""
 
+    resize = staticmethod(resize)  # of the priors' inputs; an exporter replaces it
+
     def __init__(self, config: MaeConfig) -> None:
         super().__init__()
         self.config = c = config
@@ -178,12 +180,12 @@ class Mae(nn.Module):
         The mask is resized with the image, so every patch that a hole's pixel would bleed into
         is hidden; and those pixels are zeroed before the resize.
         """
-        hidden = patches(resize(mask)).amax(2) > 0
-        inside = patches(resize(1 - mask)).amax(2) == 0  # wholly in the hole
+        hidden = patches(self.resize(mask)).amax(2) > 0
+        inside = patches(self.resize(1 - mask)).amax(2) == 0  # wholly in the hole
         # Asking a GPU for the count would stall it, so there the hidden tokens ride along, masked.
         countable = self.drops_hidden_tokens and hidden.is_cpu and not torch.compiler.is_compiling()
         visible = int((~hidden).sum(1).max()) if countable else None
-        x = self._decoder_input(resize(torch.where(mask > 0, 0, image)), hidden, visible)
+        x = self._decoder_input(self.resize(torch.where(mask > 0, 0, image)), hidden, visible)
         removed = (inside & ~inside.all(1, keepdim=True))[:, None, None]
         removed = torch.where(removed, -torch.inf, 0.0)
         total = None

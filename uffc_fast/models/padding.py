@@ -14,7 +14,10 @@ def known_equal(a: IntLikeType, b: IntLikeType) -> bool:
 
 def padded_side(side: int) -> IntLikeType:
     """The least side from `side` up that the generator takes."""
-    return STRIDE * torch.sym_max((side + STRIDE - 1) // STRIDE, MIN_SIDE // STRIDE)
+    cells, least = (side + STRIDE - 1) // STRIDE, MIN_SIDE // STRIDE
+    if isinstance(cells, Tensor):  # as sizes are for `torch.jit.trace`
+        return STRIDE * cells.clamp_min(least)
+    return STRIDE * torch.sym_max(cells, least)
 
 
 def mirrored(x: Tensor) -> Tensor:

@@ -51,10 +51,11 @@ def aggregate(x: Tensor, attention: Tensor) -> Tensor:
     Returns:
         A tensor of the shape of `x`, in the compute type.
     """
-    if uses_reference(compiler_fuses=False):
+    # A trace of the reference would hold the size of its patches fixed.
+    if uses_reference(compiler_fuses=False) and not torch.jit.is_tracing():
         return reference.aggregate(x, attention)
     batch, channels, height, width = x.shape
-    grid, dtype = round(attention.shape[1] ** 0.5), compute_dtype(x)
+    grid, dtype = round(int(attention.shape[1]) ** 0.5), compute_dtype(x)
     rows, columns = _cut(height, grid, x.device), _cut(width, grid, x.device)
     # One gather pads and cuts; another puts the cells back and crops.
     to_cells = rows.pixels[:, None, :, None] * width + columns.pixels[None, :, None, :]

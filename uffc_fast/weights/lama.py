@@ -16,6 +16,7 @@ from uffc_fast.weights.tensors import State, check_shapes, fill
 
 _STEM = "1.ffc.convl2l.weight"
 _UNIT = "5.conv1.ffc.convg2g.fu."
+_OTHER_FORMATS = "export to .pt with --format torchscript, or to .onnx"
 _UNUSED = re.compile(r"num_batches_tracked$|\.fu\.norm\.")
 # LaMa's generator is one `Sequential`. It starts with a padding and the encoder's stages, so these
 # are the places of the first block and, counted from the end of the blocks, of the decoder's parts.
@@ -128,11 +129,11 @@ def to_lama(model: Generator) -> State:
     config = model.config
     if config.unit != "ffc" or config.has_priors:
         what = "a model with priors" if config.has_priors else f"the {config.unit} unit"
-        raise InputError(f"LaMa's tools cannot run {what}; export to .onnx")
+        raise InputError(f"LaMa's key layout cannot hold {what}; {_OTHER_FORMATS}")
     if config.equalize:
         raise InputError(
             "this model was trained with statistical equalization, which LaMa's layout cannot "
-            "hold, and it would fill holes wrongly without it; export to .onnx"
+            f"hold, and it would fill holes wrongly without it; {_OTHER_FORMATS}"
         )
     state = {
         f"generator.model.{key}": tensor.detach().cpu().clone(memory_format=torch.contiguous_format)

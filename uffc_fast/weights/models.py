@@ -43,6 +43,15 @@ def save(model: Generator, path: str | os.PathLike[str]) -> None:
     tensors.write(Path(path), state, {"architecture": architecture(model.config)})
 
 
+def _without_export_parts(state: tensors.State) -> tensors.State:
+    """Our TorchScript files wrap each unit, and hold the batch counters and any MAE as well."""
+    return {
+        key.replace(".unit.unit.", ".unit."): tensor
+        for key, tensor in state.items()
+        if not key.startswith("mae.") and not key.endswith(COUNTER)
+    }
+
+
 def generator_from(state: tensors.State, header: tensors.Header, source: object) -> Generator:
     """The generator in what `tensors.read` returned, in evaluation mode and without its MAE.
 
@@ -54,6 +63,7 @@ def generator_from(state: tensors.State, header: tensors.Header, source: object)
             raise InputError(f"{source} holds no generator")
         own = tensors.under(state, tensors.AVERAGE) if "step" in header else state
     elif prefixes_of(state, FIRST_KEY):
+        state = _without_export_parts(state) if header else state
         own = generator_part(state, FIRST_KEY, source)
     else:
         return from_lama(state, source).eval()

@@ -144,6 +144,9 @@ def read_archive(path: Path | IO[bytes]) -> dict[str, Tensor | str]:
             return torch.frombuffer(data, dtype=_STORAGES[kind]) if data else torch.empty(0)
 
         contents: dict[str, Tensor | str] = {}
+        record = f"{index.removesuffix('data.pkl')}extra/{RECORD}"  # of our TorchScript files
+        if record in archive.namelist() and archive.getinfo(record).file_size < _MAX_PICKLE_BYTES:
+            contents[RECORD] = archive.read(record).decode()
         for name, place in places.items():
             if isinstance(place, str):
                 contents[name] = place
