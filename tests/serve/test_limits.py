@@ -77,6 +77,14 @@ def test_a_photo_is_closed_for_another_only_once_its_page_has_gone(serve, limit)
     assert [client.get(photo).status for photo in (first, second, third)] == [200, 404, 200]
 
 
+def test_only_the_latest_closed_tabs_can_come_back(serve):
+    client = serve(left_photos=1)
+    photos = [client.open(PHOTO) for _ in range(3)]
+    client.post(f"{photos[2]}/leave")
+    client.post(f"{photos[1]}/leave")
+    assert [client.get(photo).status for photo in photos] == [200, 200, 404]
+
+
 def test_the_longest_silent_photo_makes_room(serve):
     client = serve(photos=2, idle_seconds=0)
     first, second = client.open(PHOTO), client.open(PHOTO)
@@ -141,6 +149,7 @@ def test_the_manual_states_each_limit():
     table = (ROOT / "docs" / "page.md").read_text(encoding="utf-8").split("## Limits")[1]
     stated = {int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", table)}
     units = {"body": MIB, "bodies": MIB, "bytes": MIB, "pixels": 10**6}
-    for name, limit in (vars(Limits()) | {"points": paint.MAX_POINTS}).items():
+    of_paint = {"points": paint.MAX_POINTS, "pixels of paint": paint.MAX_TRAVEL / 10**6}
+    for name, limit in (vars(Limits()) | of_paint).items():
         unit = 60 if name == "idle_seconds" else units.get(name.split("_")[-1], 1)
         assert limit / unit in stated, name

@@ -174,6 +174,7 @@ def test_bad_paint_and_bad_files_are_refused_and_lose_nothing(serve):
     changes = [{"tool": "pen"}, {"tool": []}, {"size": 0}, {"size": 1e9}, {"size": "5"}]
     changes += [{"points": p} for p in ([], [[1]], [1, 2], [[1, float("nan")]], [[1e300, 1]])]
     changes += [{"points": [[1, 1]] * (paint.MAX_POINTS + 1)}, {"points": [[-50, -50]]}]
+    changes += [{"points": [[9, 9], [10**6, 9]] * 11}]
     bodies = [[dot | change] for change in changes]
     bodies += [{}, [], [None], [dot, dot | {"tool": "eraser"}], rectangle(0, 0, 96, 64)]
     assert {client.post(f"{photo}/fill", body).status for body in bodies} == {400}

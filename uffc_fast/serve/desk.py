@@ -8,9 +8,11 @@ from http import HTTPStatus
 from uffc_fast.serve.document import Document
 from uffc_fast.serve.limits import Limits, Refusal
 
+_LEFT = -math.inf  # in place of when a page was last heard from
+
 
 class Desk:
-    """A photo is closed unasked only to make room, and only if its page has gone."""
+    """A photo is closed unasked only if its page has gone."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -51,9 +53,13 @@ class Desk:
         return self._documents[key]
 
     def leave(self, key: str) -> None:
-        """Its page is gone, but may only be reloading: it stays until its room is needed."""
+        """Its page is gone, but may only be reloading: the latest few of those are kept."""
         self.get(key)
-        self._heard_at[key] = -math.inf
+        del self._heard_at[key]  # so that it goes to the end
+        self._heard_at[key] = _LEFT
+        left = [other for other, at in self._heard_at.items() if at == _LEFT]
+        for earlier in left[: -self._limits.left_photos]:
+            self.close(earlier)
 
     def close(self, key: str) -> None:
         """Forget a photo and its fills."""

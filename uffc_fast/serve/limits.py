@@ -20,6 +20,7 @@ class Limits:
     connections: int = 512
     photos: int = 32
     pixels: int = 400_000_000  # in all open photos
+    left_photos: int = 4  # kept after their pages have gone, in case those come back
     idle_seconds: float = 1800  # without a word from its page, after which a photo may be closed
     history: int = 100  # fills of one photo
     history_bytes: int = 256 * MIB

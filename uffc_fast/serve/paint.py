@@ -5,6 +5,7 @@ need no canvas as large as the photo, which phones do not have.
 """
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image, ImageDraw
 from uffc_fast.errors import InputError
 
 MAX_POINTS = 50_000
+MAX_TRAVEL = 20_000_000  # pixels: every step of the paths, plus its brush; drawing costs that
 MAX_BRUSH = 4096
 _FARTHEST = 10**6  # pixels from the corner; a stroke may leave the photo
 _TOOLS = ("brush", "eraser", "rectangle", "lasso")
@@ -42,13 +44,21 @@ def _shape(given: Any) -> Shape:
     raise InputError(f"a shape has a tool ({', '.join(_TOOLS)}), a size and points as [x, y]")
 
 
+def _travel(shape: Shape) -> float:
+    steps = itertools.starmap(math.dist, itertools.pairwise(shape.points))
+    return sum(steps) + shape.size * len(shape.points)
+
+
 def read_shapes(given: Any) -> list[Shape]:
     """From the page's JSON. Raises `InputError` if it is malformed or over the limits."""
     if not isinstance(given, list):
         raise InputError("the paint must be a list of shapes")
     shapes = [_shape(item) for item in given]
-    if sum(len(shape.points) for shape in shapes) > MAX_POINTS:
-        raise InputError(f"the paint has over {MAX_POINTS} points; undo some, and fill in parts")
+    if sum(len(s.points) for s in shapes) > MAX_POINTS or sum(map(_travel, shapes)) > MAX_TRAVEL:
+        raise InputError(
+            f"the paint is over the limit of {MAX_POINTS:,} points or {MAX_TRAVEL:,} pixels of "
+            "strokes; undo some, and fill in parts"
+        )
     return shapes
 
 

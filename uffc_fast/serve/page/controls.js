@@ -12,12 +12,13 @@ function showText(id, text) {
 }
 
 function showTitle({ about, session }) {
-  if (!session) return showText("details", about.model ?? "");
+  const model = about ? (about.model ?? "no model") : "";
+  if (!session) return showText("details", model);
   const { name, width, height, bits } = session.photo;
   showText("name", name);
   showText("tab-title", `${name} · uffc`);
   showText("pixels", `${width} × ${height}`);
-  showText("details", ` · ${bits}-bit${about.model ? ` · ${about.model}` : ""}`);
+  showText("details", ` · ${bits}-bit · ${model}`);
 }
 
 function showCursor(editor) {
@@ -84,7 +85,7 @@ export function followControls(editor) {
 
   // A click leaves the focus on the photo, so that Enter fills and does not press that button again.
   addEventListener("click", ({ detail, target }) => {
-    if (detail && !target.closest("[popover], [popovertarget]")) editor.stage.element.focus();
+    if (detail && !target.closest("#keys, [popovertarget]")) editor.stage.element.focus();
   });
   editor.addEventListener("change", () => show(editor));
 }

@@ -11,7 +11,7 @@ const BRUSH_SIZES = [4, 200]; // on the screen, so zooming in makes the brush fi
 
 /** It sends "change" whenever anything that the controls show may have changed. */
 export class Editor extends EventTarget {
-  about = { model: null };
+  about = null; // the server's model and limits
   session = null;
   stroke = null; // the shape that is being drawn
   tool = "brush";
@@ -82,7 +82,7 @@ export class Editor extends EventTarget {
     if (this.doing) return status.remark("Still working. Open the next photo when this is done.");
     if (this.session?.isUnsaved && !confirm("Your fills are not downloaded. Discard them?")) return;
     await this.#run("open the photo", "Opening", async (onProgress) => {
-      const most = this.about.maxBytes;
+      const most = this.about?.maxBytes;
       if (file.size > most) throw new Error(`${file.name} is over the limit of ${most / 2 ** 20} MiB`);
       const photo = await api.open(file, onProgress);
       this.#show(photo.key, photo);

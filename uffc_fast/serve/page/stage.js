@@ -71,12 +71,13 @@ export class Stage {
     const shown = isComparing ? "original" : "current";
     // The whole photo in one tile comes first, and the original last, to be ready for comparing.
     const ahead = photo.isEdited && !isComparing ? inView("original", level) : [];
-    tiles.want([...inView(shown, photo.levels - 1), ...inView(shown, level), ...ahead]);
+    tiles.want([...inView("current", photo.levels - 1), ...inView(shown, level), ...ahead]);
 
-    // Coarser tiles stand in for any that have not come.
+    // For tiles that have not come, those of the photo as it is now stand in, or coarser ones.
     const drawn = inView(shown, level);
+    if (isComparing) drawn.unshift(...inView("current", level));
     for (let at = level + 1; at < photo.levels && !drawn.every((t) => tiles.bitmap(t)); at++) {
-      drawn.unshift(...inView(shown, at));
+      drawn.unshift(...inView("current", at));
     }
     this.#picture.imageSmoothingEnabled = scale < 4; // closer than that, pixels are what is wanted
     this.#picture.fillStyle = this.#ground;
