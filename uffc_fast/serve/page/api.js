@@ -59,6 +59,9 @@ export function photo(key) {
     redo: () => json("POST", `${at}/redo`),
     result: (format) => attachment("GET", `${at}/result.${format}`),
     mask: (shapes) => attachment("POST", `${at}/mask`, { body: JSON.stringify(shapes) }),
-    tile: async (name) => createImageBitmap(await (await call("GET", `${at}/tiles/${name}`)).blob()),
+    tile: async (name) => {
+      const response = await call("GET", `${at}/tiles/${name}`);
+      return createImageBitmap(await response.blob());
+    },
   };
 }

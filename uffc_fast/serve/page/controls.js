@@ -59,7 +59,7 @@ function show(editor) {
   showCursor(editor);
 }
 
-/** Call `onHold(true)` while `button` is pressed, by a pointer or a key, and then `onHold(false)`. */
+/** Tell `onHold` when `button` is pressed, by a pointer or a key, and when it is let go. */
 function followHolding(button, onHold) {
   button.onpointerdown = (event) => {
     button.setPointerCapture(event.pointerId);
@@ -73,8 +73,12 @@ function followHolding(button, onHold) {
 }
 
 export function followControls(editor) {
-  for (const name of ["undo", "redo", "clear", "fill"]) element(name).onclick = () => editor[name]();
-  for (const button of toolButtons) button.onclick = () => editor.set({ tool: button.dataset.tool });
+  for (const name of ["undo", "redo", "clear", "fill"]) {
+    element(name).onclick = () => editor[name]();
+  }
+  for (const button of toolButtons) {
+    button.onclick = () => editor.set({ tool: button.dataset.tool });
+  }
   element("zoom-in").onclick = () => editor.view.zoom(ZOOM_STEP);
   element("zoom-out").onclick = () => editor.view.zoom(1 / ZOOM_STEP);
   element("fit").onclick = () => editor.view.fit();
@@ -83,7 +87,7 @@ export function followControls(editor) {
   element("auto").onchange = ({ target }) => editor.set({ isAuto: target.checked });
   followHolding(element("compare"), (isHeld) => editor.compare(isHeld));
 
-  // A click leaves the focus on the photo, so that Enter fills and does not press that button again.
+  // A click leaves the focus on the photo, so that Enter fills and presses no button again.
   addEventListener("click", ({ detail, target }) => {
     if (detail && !target.closest("#keys, [popovertarget]")) editor.stage.element.focus();
   });

@@ -83,7 +83,7 @@ export class Editor extends EventTarget {
     if (this.session?.isUnsaved && !confirm("Your fills are not downloaded. Discard them?")) return;
     await this.#run("open the photo", "Opening", async (onProgress) => {
       const most = this.about?.maxBytes;
-      if (file.size > most) throw new Error(`${file.name} is over the limit of ${most / 2 ** 20} MiB`);
+      if (file.size > most) throw new Error(`${file.name} is over ${most / 2 ** 20} MiB`);
       const photo = await api.open(file, onProgress);
       this.#show(photo.key, photo);
     });
@@ -136,11 +136,13 @@ export class Editor extends EventTarget {
   }
 
   undo() {
-    if (this.isFree && this.session.canUndo) this.#run("undo", "Undoing", () => this.session.undo());
+    if (!this.isFree || !this.session.canUndo) return;
+    this.#run("undo", "Undoing", () => this.session.undo());
   }
 
   redo() {
-    if (this.isFree && this.session.canRedo) this.#run("redo", "Redoing", () => this.session.redo());
+    if (!this.isFree || !this.session.canRedo) return;
+    this.#run("redo", "Redoing", () => this.session.redo());
   }
 
   compare(isHeld) {

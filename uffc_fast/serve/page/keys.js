@@ -49,7 +49,9 @@ export function followKeys(editor) {
     backspace: () => editor.clear(),
   };
   for (const [key, tool] of Object.entries(TOOLS)) plain[key] = () => editor.set({ tool });
-  for (const [key, way] of Object.entries(ARROWS)) plain[key] = (event) => move(way, event.shiftKey);
+  for (const [key, way] of Object.entries(ARROWS)) {
+    plain[key] = (event) => move(way, event.shiftKey);
+  }
 
   addEventListener("keydown", (event) => {
     const key = event.key.toLowerCase();

@@ -57,7 +57,8 @@ export function followPointers(editor) {
     const unit = event.deltaMode ? WHEEL_LINE : 1;
     // With Shift some systems turn the wheel sideways. A trackpad's pinch comes with Ctrl.
     if (event.shiftKey) {
-      editor.resizeBrush(editor.brushSize * Math.exp((-unit * (event.deltaY || event.deltaX)) / 600));
+      const turn = unit * (event.deltaY || event.deltaX);
+      editor.resizeBrush(editor.brushSize * Math.exp(-turn / 600));
     } else {
       const isPinch = event.ctrlKey && Math.abs(unit * event.deltaY) < 50;
       editor.view.zoom(Math.exp((-unit * event.deltaY) / (isPinch ? 100 : 400)), place(event));

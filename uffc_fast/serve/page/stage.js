@@ -55,7 +55,9 @@ export class Stage {
     const width = Math.round(this.element.clientWidth * devicePixelRatio);
     const height = Math.round(this.element.clientHeight * devicePixelRatio);
     for (const { canvas } of [this.#picture, this.#paint]) {
-      if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
+      if (canvas.width !== width || canvas.height !== height) {
+        Object.assign(canvas, { width, height });
+      }
       canvas.getContext("2d").clearRect(0, 0, width, height);
     }
     const { session, stroke, isComparing } = this.#scene();

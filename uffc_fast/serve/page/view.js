@@ -59,7 +59,8 @@ export class View {
 
   /** Drag the photo by `offset`. Some of it always stays under the middle of the stage. */
   pan(offset) {
-    this.#centre = this.#centre.map((at, i) => clamp(at - offset[i] / this.scale, 0, this.#photo[i]));
+    const moved = this.#centre.map((at, i) => at - offset[i] / this.scale);
+    this.#centre = moved.map((at, i) => clamp(at, 0, this.#photo[i]));
     this.#isFitted = false;
     this.#onChange();
   }
