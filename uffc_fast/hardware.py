@@ -52,9 +52,9 @@ def describe(device: torch.device) -> str:
     return str(device)
 
 
-def announce(device: torch.device) -> None:
-    """Name the device of a job and, if that leaves an NVIDIA card idle, say how to mend it."""
-    _log.info("Device: %s", describe(device))
+def announce(device: torch.device, more: str = "") -> None:
+    """Name the device of a job, with `more` on that line, and say why an NVIDIA card is idle."""
+    _log.info("Device: %s%s", describe(device), more)
     if device.type == "cpu" and (fault := cards.fault()):
         _log.warning("Running on the CPU: %s.", fault)
 

@@ -154,9 +154,9 @@ def test_the_sheet_is_spread_over_the_folder(tmp_path, monkeypatch):
         Image.new("RGB", (32, 32), (i, i, i)).save(tmp_path / f"{i:02}.png")
     rows = []
     monkeypatch.setattr(
-        "uffc_fast.evaluation.evaluate.write_sheet", lambda _, __, given: rows.extend(given)
+        "uffc_fast.evaluation.evaluate.write_sheet", lambda _, __, given, cell: rows.extend(given)
     )
     methods = {"blank": lambda photo, _: photo}
     options = {"size": 32, "scores": ["psnr"], "sheet": tmp_path / "sheet.jpg"}
     uf.evaluate(tmp_path, methods, kinds=["mixed", "centre"], **options)
-    assert [row[-1].max() for row in rows] == list(range(0, 18, 2))
+    assert [row[-1][:256, :256].max() for row in rows] == list(range(0, 18, 2))

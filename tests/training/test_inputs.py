@@ -25,7 +25,7 @@ def feed(folder, out="run", **settings):
 def used(*args, **settings):
     """The bytes of the training photos, and of the validation photos."""
     made = feed(*args, **settings)
-    return [{f[i].read_bytes() for i in range(len(f))} for f in (made.photos, made._held_out)]
+    return [{f[i].read_bytes() for i in range(len(f))} for f in (made.photos, made.held_out)]
 
 
 def put(path, pixels):

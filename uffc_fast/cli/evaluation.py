@@ -6,41 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from uffc_fast.cli.options import Device, Mae, Overwrite, Precision, print_table
+from uffc_fast.cli.options import Device, Mae, Overwrite, Precision
+from uffc_fast.cli.scores import print_report
 from uffc_fast.console import printable
 from uffc_fast.errors import InputError
 from uffc_fast.files import atomic_write
 
 if TYPE_CHECKING:  # `uffc --help` does not wait for torch
-    from uffc_fast.evaluation.evaluate import Report
     from uffc_fast.evaluation.methods import Scorable
 
 Seed = Annotated[int | None, typer.Option(min=0, help="Of the masks. By default 0.")]
 _KINDS = "lama, uffc, under-50, over-50, 10-20 to 40-50, mixed, centre, expansion or full-size"
-
-
-def _cell(metric: str, number: float | None) -> str:
-    if number is None:
-        return "-"
-    if metric == "pairs":
-        return f"{number:.0f}"
-    return f"{number:.2f}" if metric.startswith(("PSNR", "FID")) else f"{number:.4f}"
-
-
-def _print_report(report: "Report", sheet: Path) -> None:
-    size = f", {report['size']} px" if report["size"] else ""
-    for name, table in report["tables"].items():
-        print(f"\n{printable(name)}{size}")
-        metrics = list(next(iter(table.values())))
-        rows = []
-        for kind, row in table.items():
-            cells = [_cell(metric, number) for metric, number in row.items()]
-            rows.append((kind, *cells))
-        print_table(("masks", *metrics), rows)
-    print()
-    for note in report["notes"]:
-        print(printable(note))
-    print(printable(f"Contact sheet: {sheet}"))
 
 
 def _to_score(models: list[str], results: list[Path], mae: str | None) -> dict[str, "Scorable"]:
@@ -57,7 +33,10 @@ def _to_score(models: list[str], results: list[Path], mae: str | None) -> dict[s
 
 def evaluate(
     folder: Annotated[Path, typer.Argument(help="Photos to score on.")],
-    model: Annotated[list[str] | None, typer.Option(help="May be repeated.")] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(help="May be repeated; the others are compared with the first."),
+    ] = None,
     no_model: Annotated[
         bool, typer.Option("--no-model", help="Also score the fill from patches.")
     ] = False,
@@ -85,6 +64,9 @@ def evaluate(
     json_: Annotated[
         Path | None, typer.Option("--json", help="Write the figures here too.")
     ] = None,
+    per_photo: Annotated[
+        Path | None, typer.Option(help="Write each photo's scores here, as CSV.")
+    ] = None,
     sheet: Annotated[
         Path | None, typer.Option(help="The contact sheet. By default evaluation.jpg.")
     ] = None,
@@ -97,7 +79,7 @@ def evaluate(
     device: Device = None,
     mae: Mae = None,
 ) -> None:
-    """Print both papers' tables for one model or several."""
+    """Print both papers' tables for one model, or for several side by side."""
     import uffc_fast as uf
     from uffc_fast.evaluation.sheet import declare_derived, declare_named
     from uffc_fast.hardware import pick_device
@@ -105,8 +87,8 @@ def evaluate(
 
     weights = [Path(name) for name in (*(model or ()), mae, lpips, inception) if name]
     outputs = Outputs([folder, masks, *(results or ()), *weights], overwrite)
-    if json_ is not None:
-        outputs.named(json_)
+    for named in filter(None, (json_, per_photo)):
+        outputs.named(named)
     if sheet is None:
         sheet = declare_derived(json_, outputs)
     else:
@@ -129,11 +111,13 @@ def evaluate(
         precision=precision,
         device=device,
         sheet=sheet,
+        per_photo=per_photo,
     )
     if json_ is not None:  # first, since printing fails if its reader has gone
         with atomic_write(json_) as temporary:
             temporary.write_text(json.dumps(report, indent=1))
-    _print_report(report, sheet)
+    print_report(report)
+    print(printable(f"Contact sheet: {sheet}"))
 
 
 def masks(

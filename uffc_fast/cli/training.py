@@ -26,6 +26,9 @@ Steps = Annotated[int | None, typer.Option(help="The step to stop at.")]
 Val = Annotated[
     Path | None, typer.Option(help="Photos to validate on. By default a few are held out.")
 ]
+Init = Annotated[
+    str | None, typer.Option(help="A model to fine-tune: big-lama, or a file or folder.")
+]
 Config = Annotated[Path | None, typer.Option(help="A YAML file of settings.")]
 Set = Annotated[list[str] | None, typer.Option("--set", help="key=value; may be repeated.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
@@ -53,7 +56,7 @@ def train(
     batch: BatchSize = None,
     steps: Steps = None,
     val: Val = None,
-    init: Annotated[str | None, typer.Option(help="A model to fine-tune.")] = None,
+    init: Init = None,
     resume: Resume = False,
     config: Config = None,
     set_: Set = None,
@@ -110,6 +113,7 @@ def plan(
     preset: Preset = None,
     size: Size = None,
     batch: BatchSize = None,
+    init: Init = None,
     memory: Annotated[
         float | None, typer.Option(help="GiB to stay within. By default no limit.")
     ] = None,
@@ -117,20 +121,21 @@ def plan(
     set_: Set = None,
     precision: Precision = None,
 ) -> None:
-    """Predict the memory of a training step, with no GPU and no downloads."""
-    with working("planning the memory of a step"):
-        from uffc_fast.hardware import resolve_precision
-        from uffc_fast.training.config import resolve, unused
-        from uffc_fast.training.memory import GIB, Planner
+    """Predict the memory of a training step, with no GPU. Only --init may download."""
+    from uffc_fast.hardware import resolve_precision
+    from uffc_fast.training import initial
+    from uffc_fast.training.config import resolve, unused
+    from uffc_fast.training.memory import GIB, Planner
 
-        overrides = _overrides(
-            set_, preset=preset, size=size, batch=batch, memory=memory, precision=precision
-        )
-        given = resolve.requested(preset=None, file=config, overrides=overrides)
-        settings = resolve.from_scratch(given)
-        unused.check(settings, overrides)
-        precision = resolve_precision(settings.precision, device=None)
-        budget = (settings.memory or float("inf")) * GIB
+    overrides = _overrides(
+        set_, preset=preset, size=size, batch=batch, memory=memory, precision=precision
+    )
+    given = resolve.requested(preset=None, file=config, overrides=overrides)
+    settings = resolve.from_scratch(given) if init is None else initial.read(init, given)[0]
+    unused.check(settings, overrides)
+    precision = resolve_precision(settings.precision, device=None)
+    budget = (settings.memory or float("inf")) * GIB
+    with working("planning the memory of a step"):
         found = Planner(settings, precision).fit(budget)
 
     run = f"{settings.preset}, {settings.size} px x {settings.batch}, {precision}"

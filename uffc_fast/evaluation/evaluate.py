@@ -13,9 +13,11 @@ from uffc_fast.data.folder import hold_out
 from uffc_fast.data.photos import enlargement
 from uffc_fast.data.pictures.sheets import with_hole, write_sheet
 from uffc_fast.errors import InputError
+from uffc_fast.evaluation import per_photo as csv_file
 from uffc_fast.evaluation import sheet as sheets
 from uffc_fast.evaluation.cases import FULL, TABLES, Cases, OwnCases, SeededCases, check_kinds
 from uffc_fast.evaluation.methods import Method, Scorable, method
+from uffc_fast.evaluation.paired import Difference
 from uffc_fast.evaluation.scorer import METRICS, Row, Scorer
 from uffc_fast.hardware import announce, pick_device
 from uffc_fast.models.config import MAX_SIDE, MIN_SIDE
@@ -35,6 +37,7 @@ class Report(TypedDict):
     seed: int
     skipped: int  # files that could not be scored
     tables: dict[str, dict[str, Row]]  # by model, and then by kind of mask
+    differences: dict[str, dict[str, dict[str, Difference]]]  # likewise, less the first model
     notes: list[str]
 
 
@@ -66,13 +69,14 @@ def _score(
                 thumbnails = []
                 for label, fill in methods.items():
                     result = fill(case)
-                    scorer.add(label, case.kind, case.photo, result)
+                    scored = scorer.add(label, case, result)
                     if place == shown:
-                        thumbnails.append(sheets.thumbnail(result))
+                        thumbnails.append(sheets.tile(result, sheets.score_caption(scored.scores)))
                     del result
                 if place == shown:
-                    holed = sheets.thumbnail(with_hole(case.photo, case.hole))
-                    rows.append([holed, *thumbnails, sheets.thumbnail(case.photo)])
+                    mask = f"{case.mask.name if case.mask else case.kind}, {scored.hole:.0%} hole"
+                    holed = sheets.tile(with_hole(case.photo, case.hole), mask)
+                    rows.append([holed, *thumbnails, sheets.tile(case.photo, name)])
                 del case
             bar.advance()
     return rows
@@ -96,6 +100,7 @@ def evaluate(
     precision: str | None = None,
     device: str | None = None,
     sheet: Place | None = None,
+    per_photo: Place | None = None,
 ) -> Report:
     """Score models, or other tools' results, on the same photos and masks.
 
@@ -117,13 +122,15 @@ def evaluate(
         precision: that the generators run in.
         device: that the generators and the metrics run on.
         sheet: where to write a contact sheet.
+        per_photo: where to write the scores of each photo and mask, as CSV.
 
     Returns:
-        `report["tables"][model][kind][metric]`, and notes on those figures.
+        `report["tables"][model][kind][metric]`; under `"differences"`, each later model's paired
+        difference from the first, with its 95 % confidence interval; and notes on those figures.
 
     Raises:
-        InputError: an option is wrong or has no effect, a mask or a result is missing, `sheet` may
-            not be written, or nothing can be scored.
+        InputError: an option is wrong or has no effect, a mask or a result is missing, an output
+            may not be written, or nothing can be scored.
     """
     folder = Path(folder)
     where = pick_device(device)
@@ -135,9 +142,11 @@ def evaluate(
         _refuse_unused("without a model", precision=precision)
     if limit is not None and limit < 1:
         raise InputError(f"limit must be 1 or more, not {limit}")
+    outputs = Outputs([folder, *results, *(Path(p) for p in (masks, lpips, inception) if p)])
     if sheet is not None:
-        inputs = [folder, *results, *(Path(place) for place in (masks, lpips, inception) if place)]
-        sheets.declare_named(Path(sheet), Outputs(inputs))
+        sheets.declare_named(Path(sheet), outputs)
+    if per_photo is not None:
+        outputs.named(Path(per_photo))
 
     cases: Cases
     if masks is None:
@@ -164,7 +173,9 @@ def evaluate(
         cause = f"; for one, {reasons[0]}" if reasons else ""
         raise InputError(f"none of the photos in {folder} could be scored{cause}")
     if sheet is not None:
-        write_sheet(Path(sheet), ["input", *methods, "photo"], rows)
+        write_sheet(Path(sheet), ["input", *methods, "photo"], rows, sheets.CELL)
+    if per_photo is not None:
+        csv_file.write(Path(per_photo), scorer.scored)
 
     notes = scorer.notes()
     if size and (note := enlargement(folder, cases.names, size)):
@@ -177,5 +188,6 @@ def evaluate(
         "seed": seed or 0,
         "skipped": len(reasons),
         "tables": tables,
+        "differences": scorer.differences(),
         "notes": notes,
     }

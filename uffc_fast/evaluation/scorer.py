@@ -3,12 +3,16 @@
 import collections
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from uffc_fast.errors import InputError
+from uffc_fast.evaluation.cases import Case
+from uffc_fast.evaluation.paired import Difference, difference
 from uffc_fast.metrics import distributions, fidelity
 from uffc_fast.metrics.networks import VGG, Inception, Lpips
 from uffc_fast.settings import suggestion
@@ -17,18 +21,42 @@ METRICS = ("psnr", "ssim", "lpips", "fid")
 Row = dict[str, float | None]
 
 
+class Scored(NamedTuple):
+    """What one method scored on one case."""
+
+    method: str
+    kind: str
+    photo: str  # its name
+    mask: Path | None  # the user's file, if the hole is from one
+    hole: float  # its share of the photo
+    scores: dict[str, float]
+
+
 class _Cell:
     """The scores so far of one method, on one kind of mask."""
 
     def __init__(self) -> None:
-        self.pairs = 0
-        self.values: dict[str, list[float]] = collections.defaultdict(list)
+        self.scored: list[Scored] = []
         self.real: list[Tensor] = []
         self.fake: list[Tensor] = []
 
+    @property
+    def pairs(self) -> int:
+        return len(self.scored)
+
+    def values(self) -> dict[str, list[float]]:
+        """Each metric that a single case has, for all of them."""
+        return {name: [each.scores[name] for each in self.scored] for name in self.scored[0].scores}
+
+    def less(self, baseline: "_Cell") -> dict[str, Difference]:
+        photos, theirs = [each.photo for each in self.scored], baseline.values()
+        return {
+            name: difference(ours, theirs[name], photos) for name, ours in self.values().items()
+        }
+
     def row(self, suffix: str) -> Row:
         row: Row = {"pairs": self.pairs}
-        row |= {name: float(np.mean(values)) for name, values in self.values.items()}
+        row |= {name: float(np.mean(values)) for name, values in self.values().items()}
         if self.real:
             real, fake = torch.cat(self.real), torch.cat(self.fake)
             row[f"FID{suffix}"] = distributions.fid(real, fake) if self.pairs > 1 else None
@@ -51,6 +79,7 @@ class Scorer:
         for option, weights, metric in (("lpips", lpips, "lpips"), ("inception", inception, "fid")):
             if weights is not None and metric not in names:
                 raise InputError(f"{option} has no effect without the metric {metric}")
+        self.scored: list[Scored] = []  # in the order in which they were added
         self._device = device
         self._measures: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
             name.upper(): getattr(fidelity, name) for name in ("psnr", "ssim") if name in names
@@ -68,16 +97,19 @@ class Scorer:
         shareable = np.require(pixels, requirements=["C", "W"])
         return torch.from_numpy(shareable).to(self._device).permute(2, 0, 1)[None]
 
-    def add(self, method: str, kind: str, photo: np.ndarray, result: np.ndarray) -> None:
-        """Score `result` against `photo`, both uint8 [H, W, 3], in `method`'s row for `kind`."""
-        y, t = self._tensor(result), self._tensor(photo)
-        cell = self._cells[method].setdefault(kind, _Cell())
-        cell.pairs += 1
-        for name, measure in self._measures.items():
-            cell.values[name].append(float(measure(y, t)))
+    def add(self, method: str, case: Case, result: np.ndarray) -> Scored:
+        """Score `result`, uint8 [H, W, 3], in `method`'s row for the kind of `case`."""
+        y, t = self._tensor(result), self._tensor(case.photo)
+        scores = {name: float(measure(y, t)) for name, measure in self._measures.items()}
+        hole = np.count_nonzero(case.hole) / case.hole.size
+        scored = Scored(method, case.kind, case.name, case.mask, hole, scores)
+        cell = self._cells[method].setdefault(case.kind, _Cell())
+        cell.scored.append(scored)
+        self.scored.append(scored)
         if self._inception is not None:
-            cell.real.append(self._real_features(photo, t))
+            cell.real.append(self._real_features(case.photo, t))
             cell.fake.append(self._inception(y).cpu())
+        return scored
 
     def _real_features(self, photo: np.ndarray, pixels: Tensor) -> Tensor:
         """Worked out once for the cases that share a photo, which come in a row."""
@@ -93,6 +125,14 @@ class Scorer:
         return {
             method: {kind: cell.row(suffix) for kind, cell in cells.items()}
             for method, cells in self._cells.items()
+        }
+
+    def differences(self) -> dict[str, dict[str, dict[str, Difference]]]:
+        """Each later method less the first, by method, kind of mask and metric."""
+        (_, baseline), *others = self._cells.items()
+        return {
+            method: {kind: cell.less(baseline[kind]) for kind, cell in cells.items()}
+            for method, cells in others
         }
 
     def notes(self) -> list[str]:

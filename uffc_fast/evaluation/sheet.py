@@ -3,24 +3,37 @@
 import io
 import itertools
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from uffc_fast.data.pictures.sheets import write_label
 from uffc_fast.errors import InputError
 from uffc_fast.outputs import Outputs
 
 ROWS = 9
-_CELL = 256
+_PICTURE = 256
+_CAPTION = 18
+CELL = _PICTURE + _CAPTION
 
 
-def thumbnail(pixels: np.ndarray) -> np.ndarray:
-    """uint8 [H, W, 3] pixels, made to fit one cell."""
+def tile(pixels: np.ndarray, caption: str) -> np.ndarray:
+    """One cell: uint8 [H, W, 3] pixels, made to fit, with `caption` under them."""
     height, width = pixels.shape[:2]
-    scale = _CELL / max(height, width)
+    scale = _PICTURE / max(height, width)
     size = (max(1, round(width * scale)), max(1, round(height * scale)))
-    return np.asarray(Image.fromarray(pixels).resize(size))
+    cell = Image.new("RGB", (CELL, CELL), "white")
+    cell.paste(Image.fromarray(pixels).resize(size))
+    write_label(cell, (2, size[1]), caption, CELL)
+    return np.asarray(cell)
+
+
+def score_caption(scores: Mapping[str, float]) -> str:
+    """PSNR and LPIPS, or what there is."""
+    shown = [name for name in scores if name != "SSIM"] or list(scores)
+    return ", ".join(f"{name} {scores[name]:.{2 if name == 'PSNR' else 3}f}" for name in shown)
 
 
 def declare_named(sheet: Path, outputs: Outputs) -> None:

@@ -56,6 +56,7 @@ class Feed:
         config: the run's settings.
 
     Attributes:
+        photos, held_out: the files to train on, and to validate on.
         unreadable: the files that have had to be skipped.
 
     Raises:
@@ -68,7 +69,7 @@ class Feed:
         val = _photos(Path(config.val), out, config) if config.val else None
         training, held = split(_photos(folder, out, config), val, config.val_images)
         self.photos = Files(training.root, training.names)
-        self._held_out = Files(held.root, held.names)
+        self.held_out = Files(held.root, held.names)
         size_at = functools.partial(
             dynamic_size, largest=config.size, smallest=config.min_size, cycle=config.size_cycle
         )
@@ -94,9 +95,9 @@ class Feed:
         """Of the validation photos' bytes and the mask files' names, wherever the folders are."""
         masks = self.batches.masks
         total = 0 if isinstance(masks, str) else masks.files.fingerprint
-        for index in range(len(self._held_out)):
+        for index in range(len(self.held_out)):
             try:
-                with self._held_out[index].open("rb") as file:
+                with self.held_out[index].open("rb") as file:
                     total = zlib.crc32(file.read(1 << 20), total)
             except OSError:
                 continue  # it is named when it is first cropped
@@ -156,7 +157,7 @@ class Feed:
             InputError: none of the photos in `config.val` can be read.
         """
         plain = Augmentation(self.config.augment.scale, flip=False, colour=0)
-        count = max(len(self._held_out), min(8, self.config.val_images))
+        count = max(len(self.held_out), min(8, self.config.val_images))
 
         def crops(files: Files) -> Iterator[Batch]:
             source = PhotoBatches(
@@ -170,11 +171,11 @@ class Feed:
             return (self._unpack(source[i]) for i in range(count))
 
         try:
-            next(crops(self._held_out))
+            next(crops(self.held_out))
         except InputError as error:
             if self.config.val:
                 raise
-            self.unreadable.update(str(self._held_out[i]) for i in range(len(self._held_out)))
+            self.unreadable.update(str(self.held_out[i]) for i in range(len(self.held_out)))
             _log.warning("Validating on training photos: of those held out, %s", error)
             return functools.partial(crops, self.photos)
-        return functools.partial(crops, self._held_out)
+        return functools.partial(crops, self.held_out)

@@ -57,9 +57,7 @@ def run(trainer: Trainer, feed: Feed, out: Path, stored: Checkpoint | None) -> N
             resolve.write_config(config, out / checkpoint.CONFIG)
             # Inside a step, these leave it undone.
             stack.enter_context(saver.saving_on(NoRoomError, InputError, OSError, MemoryError))
-            report = stack.enter_context(
-                reporting(out, position.step, config.steps, trainer.task.device)
-            )
+            report = stack.enter_context(reporting(out, position.step, trainer.task))
         batches = feed.training(position.step, trainer.task.device)
         stack.callback(batches.close)
 

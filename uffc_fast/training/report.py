@@ -14,6 +14,7 @@ from uffc_fast.console import Bar, progress
 from uffc_fast.files import atomic_write
 from uffc_fast.hardware import peak_memory
 from uffc_fast.training.events import EventWriter
+from uffc_fast.training.tasks.protocol import Task
 
 LOG = "log.jsonl"
 EVENTS = "tensorboard"
@@ -32,15 +33,16 @@ def _forget_after(path: Path, step: int) -> None:
 class Report:
     """The log, TensorBoard and the progress bar of the run in `out`, from step `start` on."""
 
-    def __init__(self, out: Path, start: int, device: torch.device, bar: Bar) -> None:
-        self._path, self._device, self._bar = out / LOG, device, bar
+    def __init__(self, out: Path, start: int, task: Task, bar: Bar) -> None:
+        self._path, self._device, self._bar = out / LOG, task.device, bar
+        self._loss_weights = task.loss_weights
         _forget_after(self._path, start)
         self._board = EventWriter(out / EVENTS, purge_step=start + 1)
         self._cpu = time.process_time()
         self._seen: dict[str, list[Tensor]] = {}
         self._images = 0
         self._since = time.perf_counter()
-        self._notes = dict.fromkeys(("speed", "memory", "score"), "")
+        self._notes = dict.fromkeys(("loss", "speed", "memory", "score"), "")
 
     def add(self, terms: Mapping[str, Tensor], images: int) -> None:
         """Count one step of `images` images, and keep its `terms` for the next `flush`."""
@@ -52,13 +54,18 @@ class Report:
     def _write(self, step: int, values: Mapping[str, float]) -> None:
         finite = {name: v if math.isfinite(v) else None for name, v in values.items()}
         with self._path.open("a") as file:
-            file.write(json.dumps({"step": step, **finite}) + "\n")
+            file.write(json.dumps({"step": step, "time": round(time.time(), 3), **finite}) + "\n")
         for name, number in values.items():
             self._board.add_scalar(name, number, step)
 
     def flush(self, step: int, rates: Mapping[str, float], unreadable: int) -> None:
         """Log the means since the last call, and the last step's rates. It waits for the device."""
         values = {name: torch.stack(terms).mean().item() for name, terms in self._seen.items()}
+        if terms := [name for name in values if name in self._loss_weights]:
+            values["loss"] = sum(self._loss_weights[name] * values[name] for name in terms)
+            self._show(loss=f"loss {values['loss']:.4g}")
+        else:  # only the discriminator has trained
+            self._show(loss=f"discriminator {values['discriminator']:.4g}")
         for network, rate in rates.items():
             values["lr" if network == "model" else f"{network}_lr"] = rate
         now, cpu = time.perf_counter(), time.process_time()
@@ -88,10 +95,10 @@ class Report:
 
 
 @contextlib.contextmanager
-def reporting(out: Path, start: int, steps: int, device: torch.device) -> Iterator[Report]:
-    """Yield the `Report` of a run that goes from `start` to `steps`, and close it afterwards."""
+def reporting(out: Path, start: int, task: Task) -> Iterator[Report]:
+    """Yield the `Report` of a run of `task` from step `start` on, and close it afterwards."""
     with (
-        progress("training", steps, start) as bar,
-        contextlib.closing(Report(out, start, device, bar)) as report,
+        progress("training", task.config.steps, start) as bar,
+        contextlib.closing(Report(out, start, task, bar)) as report,
     ):
         yield report

@@ -26,7 +26,7 @@ from uffc_fast.training.memory import allocator
 from uffc_fast.training.memory.allocator import GIB, Budget
 from uffc_fast.training.tasks import mae, networks
 from uffc_fast.training.tasks.inpainting import Inpainting
-from uffc_fast.training.tasks.protocol import MemorySettings
+from uffc_fast.training.tasks.protocol import MemorySettings, Task
 from uffc_fast.training.trainer import Trainer
 from uffc_fast.weights.conversion import can_convert
 from uffc_fast.weights.pretrained import load_mae
@@ -81,14 +81,15 @@ def train(
         feed = Feed(Path(folder), out, settings)
         (fastest, *leaner), graphs = _fit_into(budget, settings, device)
         built = networks.build(settings, start)
-        if start is not None and distributed.rank() == 0:
-            initial.announce(settings, start)
-            if can_convert(start.generator.config, settings.model):
-                initial.report_conversion(start.generator, built.generator.to(device), feed)
-        del start  # its weights have been copied
         # Building settles the position maps' size and the MAE's digest, and the run keeps them.
         settings = replace(settings, model=built.generator.config)
         task = Inpainting(settings, device, built)
+        _announce(task, feed, stored)
+        if start is not None and distributed.rank() == 0:
+            initial.announce(settings, start)
+            if can_convert(start.generator.config, settings.model):
+                initial.report_conversion(start.generator, task.model, feed)
+        del start  # its weights have been copied
         trainer = Trainer(task, memory=fastest, fallbacks=leaner, graphs=graphs)
         loop.run(trainer, feed, out, stored)
     return task.ema
@@ -128,8 +129,26 @@ def train_mae(
     with _process_setup(settings, out, is_new=not resume) as (device, _):
         feed = Feed(Path(folder), out, settings)
         task = mae.MaskedAutoencoding(settings, device, load_mae(source))
+        _announce(task, feed, stored)
         loop.run(Trainer(task), feed, out, stored)
     return task.ema
+
+
+def _announce(task: Task, feed: Feed, stored: Checkpoint | None) -> None:
+    """The line that a run opens with."""
+    if distributed.rank() > 0:
+        return
+    ranks, steps = distributed.ranks(), task.config.steps
+    parameters = sum(weight.numel() for weight in task.networks["model"].parameters())
+    found = (
+        f"{f' x {ranks}' if ranks > 1 else ''} in {task.precision}",
+        f"{len(feed.photos):,} photos, {len(feed.held_out):,} held out",
+        f"{parameters:,} parameters",
+        f"resumed from step {stored.position.step:,} of {steps:,}"
+        if stored
+        else f"{steps:,} steps",
+    )
+    announce(task.device, "; ".join(found))
 
 
 def _check_request(out: Path, given: Given, init: Place | None, resume: bool) -> None:
@@ -172,7 +191,6 @@ def _process_setup(
         device = stack.enter_context(distributed.process_group(config.device))
         stack.enter_context(backends.use_backend(backend))
         if distributed.rank() == 0:
-            announce(device)
             stack.enter_context(checkpoint.locked(out))
             if is_new:  # again, now that no other trainer can start one
                 checkpoint.refuse_existing(out)

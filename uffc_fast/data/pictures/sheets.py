@@ -26,6 +26,13 @@ def with_hole(image: np.ndarray, hole: np.ndarray) -> np.ndarray:
     return np.where(hole[..., None], np.array([255, 0, 160], np.uint8), image)
 
 
+def write_label(image: Image.Image, corner: tuple[int, int], label: str, width: int) -> None:
+    """Write `label` on `image` from `corner`, cut to about `width` pixels."""
+    text, room = printable(label), width // 7  # characters; a path's end says the most
+    fitted = text if len(text) <= room else f"...{text[2 - room :]}"
+    ImageDraw.Draw(image).text(corner, fitted, "black", font_size=14)
+
+
 def write_sheet(
     path: Path, titles: Sequence[str], rows: Sequence[Sequence[np.ndarray]], cell: int = 256
 ) -> None:
@@ -37,10 +44,8 @@ def write_sheet(
     sheet = Image.new(
         "RGB", (len(titles) * pitch - _GAP, _TITLE + len(rows) * pitch - _GAP), "white"
     )
-    draw, room = ImageDraw.Draw(sheet), cell // 7  # characters; a path's end says the most
-    for column, title in enumerate(map(printable, titles)):
-        fitted = title if len(title) <= room else f"...{title[2 - room :]}"
-        draw.text((column * pitch + 2, 3), fitted, "black", font_size=14)
+    for column, title in enumerate(titles):
+        write_label(sheet, (column * pitch + 2, 3), title, cell)
     for row, pictures in enumerate(rows):
         for column, picture in enumerate(pictures):
             tile = ImageOps.contain(Image.fromarray(picture), (cell, cell))

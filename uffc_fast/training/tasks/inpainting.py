@@ -84,6 +84,7 @@ class Inpainting:
             network.to(device, getattr(torch, self.precision))
 
         self.damping = damping(self.model, config.outer_tap_rate, device)
+        self.loss_weights = {term: getattr(config.loss, term) for term in TERMS}
 
     def frozen(self) -> set[nn.Module]:
         """The networks that are used but not trained."""

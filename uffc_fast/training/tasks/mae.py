@@ -51,6 +51,7 @@ class MaskedAutoencoding:
         self.ema = new_ema(self.model)
         self.networks: dict[str, nn.Module] = {"model": self.model}
         self.damping: list[Damping] = []
+        self.loss_weights = {"pixels": 1.0}
 
     def ease(self, step: int) -> bool:
         return False

@@ -54,6 +54,7 @@ class Task(Protocol):
     precision: Precision
     networks: dict[str, nn.Module]  # that are trained: "model", and perhaps "discriminator"
     damping: list[Damping]
+    loss_weights: dict[str, float]  # of the terms that make up the model's loss
 
     @property
     def ema(self) -> nn.Module:
