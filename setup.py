@@ -1,6 +1,10 @@
-"""Builds the CUDA extension where nvcc exists. UFFC_REQUIRE_CUDA=1 makes any failure fatal."""
+"""Builds the CUDA extension where nvcc exists, and the CPU's passes where a C++ compiler does.
+
+Both are optional. UFFC_REQUIRE_CUDA=1 makes any failure of the first fatal.
+"""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -31,11 +35,34 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc") or shutil.which("nvcc", path=str(Path(home, "bin")))
 
 
+def cpu_extensions() -> list[Extension]:
+    """csrc/cpu, once for each width of vector. The package loads the one that suits its CPU."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return []
+    from pybind11.setup_helpers import Pybind11Extension
+
+    return [
+        Pybind11Extension(
+            f"uffc_fast._cpu_{name}",
+            ["csrc/cpu/module.cpp"],
+            depends=sorted(map(str, Path("csrc/cpu").glob("*.h"))),
+            define_macros=[("UFFC_MODULE", f"_cpu_{name}")],
+            extra_compile_args=["-O3", "-w", "-fopenmp", "-mfma", flag],
+            extra_link_args=["-fopenmp"],
+            cxx_std=17,
+            optional=True,
+        )
+        for name, flag in (("avx2", "-mavx2"), ("avx512", "-mavx512f"))
+    ]
+
+
 class CMakeBuild(build_ext):
-    """Hands the extension to CMake."""
+    """Hands the CUDA extension to CMake."""
 
     def build_extension(self, ext: Extension) -> None:
         """Build `ext`. Raises `CompileError` if nvcc is missing or the build fails."""
+        if ext.sources:
+            return super().build_extension(ext)
         nvcc = find_nvcc()
         if nvcc is None:
             raise CompileError("nvcc is not on the PATH, in CUDA_HOME or at CUDACXX")
@@ -65,8 +92,9 @@ class CMakeBuild(build_ext):
 
 
 wanted = REQUIRED or find_nvcc() is not None
+cuda = [Extension("uffc_fast._cuda", [], optional=not REQUIRED)] if wanted else []
 setup(
     packages=find_packages(),
-    ext_modules=[Extension("uffc_fast._cuda", [], optional=not REQUIRED)] if wanted else [],
+    ext_modules=cuda + cpu_extensions(),
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -27,11 +27,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 import uffc_fast as uf
+from uffc_fast.kernels import winograd
 from uffc_fast.models.units import FourierUnit
 from uffc_fast.ops import backends
-from uffc_fast.ops.backends import availability, winograd
+from uffc_fast.ops.backends import availability, counts
 from uffc_fast.ops.backends import kernels as kernel_primitives
 from uffc_fast.ops.backends.protocol import Epilogue, Geometry
+from uffc_fast.ops.constants import constant
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that a block may have
 FAULTY, INCOMPLETE = 1, 3
@@ -119,6 +121,7 @@ def compiling(architecture: int) -> Iterator[dict[str, CompiledKernel]]:
         mock.patch.object(triton.JITFunction, "run", only_compile),
         mock.patch.object(availability, "why_unavailable", return_value=None),
         mock.patch.object(availability, "capability", return_value=architecture),
+        mock.patch.object(torch, "bmm", _shapes_only(torch.bmm)),
         mock.patch.object(library, "product", _shapes_only(library.product)),
         mock.patch.object(library, "product_backward", _shapes_only(library.product_backward)),
         uf.use_backend("triton"),
@@ -135,6 +138,16 @@ def _fullest_epilogues(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
     kernels.gate(x, signs)
 
 
+@contextlib.contextmanager
+def _by_winograd(wanted: bool) -> Iterator[None]:
+    """Whatever the counts would choose."""
+    with (
+        mock.patch.object(counts, "favour_winograd", return_value=wanted),
+        mock.patch.object(kernel_primitives, "_LEAST_POSITIONS", 0),
+    ):
+        yield
+
+
 def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int = 32) -> None:
     """Launch every kernel: each unit forward and backward, and the fullest epilogues."""
     for unit in (
@@ -143,18 +156,26 @@ def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int
         FourierUnit(192),
     ):
         x = torch.zeros(batch, 192, height, width, dtype=dtype, requires_grad=True)
-        with mock.patch.object(winograd, "applies", return_value=False):
-            unit(x).sum().backward()
+        with _by_winograd(False):
+            unit.plus_input(x).sum().backward()
     x = torch.zeros(batch, height, width, 128, dtype=dtype)
     weight, bias = torch.zeros(128, 128, 3, 3, dtype=dtype), torch.zeros(128, dtype=dtype)
     kernels = backends.primitives(x, "triton")
-    with mock.patch.object(winograd, "applies", return_value=False):
+    with _by_winograd(False):
         _fullest_epilogues(x, weight, bias)
-    with mock.patch.object(winograd, "_LEAST_POSITIONS", 0):
+    with _by_winograd(True):
         _fullest_epilogues(x, weight, bias)
         _dilated_convolution(dtype)
+        widest = torch.zeros(batch, height, width, winograd.MOST_CHANNELS, dtype=dtype)
+        kept = constant(torch.zeros(128, winograd.MOST_CHANNELS, 3, 3, dtype=dtype))
+        kernels.convolve(widest, kept, None, Geometry(), Epilogue(bias, x, relu=True, residual=x))
+    capability = availability.capability(x.device)
+    half_sums = kernel_primitives.KernelPrimitives(None, capability, kernel_primitives.HALF_SUMS)
+    half_sums.convolve(x.half(), weight.half(), None, Geometry())
     strided = Geometry(stride=2)
     halved = kernels.convolve(x, weight, None, strided, Epilogue(bias, relu=True))
+    kernels.convolve(halved, weight, None, Geometry(transposed=True), Epilogue(bias, relu=True))
+    kernel_primitives._CUDNN.convolve(x, weight, None, strided, Epilogue(bias, relu=True))
     kernels.convolve_backward(halved, x, weight, None, strided, Epilogue(addend=x))
 
 
@@ -186,7 +207,8 @@ def triton_usage(architecture: int, all_types: bool) -> Iterator[Usage]:
                 if all_types:
                     _everything(dtype)
                 elif architecture in (86, 90):  # the least shared memory; other instructions
-                    _dilated_convolution(dtype)
+                    with _by_winograd(False):
+                        _dilated_convolution(dtype)
     for kernel in compiled.values():
         ((_, registers, stack, _),) = _listing(kernel.asm["cubin"])
         kind = next(iter(kernel.src.signature.values())).strip("*")

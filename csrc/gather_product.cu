@@ -6,7 +6,8 @@
 namespace uffc {
 namespace {
 
-constexpr int kRowBytes = 64;  // of each operand, in one step
+constexpr int kPositions = 128;  // of a tile
+constexpr int kRowBytes = 64;    // of each operand, in one step
 
 // Rows are four 16-byte chunks. The XOR spreads any eight rows' chunk over all the banks.
 UFFC_DEVICE int swizzled(int row, int chunk) {
@@ -31,17 +32,21 @@ UFFC_DEVICE uint32_t fragment(int tap, Value value) {
   }
 }
 
-template <class A, int Tile>
+// A warp takes 32 of the tile's channels, and so 64 or 32 of its positions.
+template <class A, int Channels>
 __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) gather_kernel(Problem p) {
   using Element = typename A::Element;
   constexpr int kChunk = 16 / sizeof(Element), kStep = kRowBytes / sizeof(Element);
-  constexpr int kLoads = Tile / 64, kDown = Tile / 32, kAcross = Tile / 32;
+  constexpr int kLoads = kPositions / 64, kWeightLoads = Channels / 64;
+  constexpr int kWarpsAcross = Channels / 32, kDown = kWarpsAcross, kAcross = 4;
+  constexpr int kWeightsAt = kPositions * kRowBytes;
   const Axis rows{p.height, p.roll, p.pad}, columns{p.width, 0, p.pad};
   const int taps = p.pad ? 9 : 1, positions = p.batch * p.height * p.width;
-  const int across = (p.n + Tile - 1) / Tile;
-  const int tile_m = blockIdx.x / across * Tile, tile_n = blockIdx.x % across * Tile;
+  const int across = (p.n + Channels - 1) / Channels;
+  const int tile_m = blockIdx.x / across * kPositions, tile_n = blockIdx.x % across * Channels;
   const int thread = threadIdx.x, lane = thread & 31, group = lane >> 2, member = lane & 3;
-  const int warp_m = (thread >> 7) * (Tile / 2), warp_n = (thread >> 5 & 3) * (Tile / 4);
+  const int warp = thread >> 5;
+  const int warp_m = warp / kWarpsAcross * (16 * kDown), warp_n = warp % kWarpsAcross * 32;
   float total[kDown][kAcross][4] = {};
 
   if (p.position) {
@@ -77,11 +82,11 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) gather_kern
     }
   }
 
-  // Each thread fetches the same chunk of kLoads rows of each operand. Its source rows change
+  // Each thread fetches the same chunk of a few rows of each operand. Its source rows change
   // only with the tap.
   const int chunk = thread & 3, load_row = thread >> 2;
   int tap = 0, k = 0, source[kLoads];
-  auto plan = [&](Copy(&copies)[2 * kLoads]) {
+  auto plan = [&](Copy(&copies)[kLoads + kWeightLoads]) {
     if (k == 0) {
       const int margin = p.adjoint ? 2 * p.pad : 0, down = tap / 3 - 1, along = tap % 3 - 1;
 #pragma unroll
@@ -99,24 +104,29 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) gather_kern
     const int channel = k + chunk * kChunk;
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int at = swizzled(load_row + 64 * i, chunk), n = tile_n + load_row + 64 * i;
-      const bool has_x = channel < p.k && source[i] >= 0, has_weight = channel < p.k && n < p.n;
-      copies[2 * i] = {at, x + (has_x ? int64_t{source[i]} * p.k + channel : 0), has_x};
-      copies[2 * i + 1] = {Tile * kRowBytes + at,
-                           packed + (has_weight ? (n * taps + tap) * p.k + channel : 0), has_weight};
+      const bool has_x = channel < p.k && source[i] >= 0;
+      copies[i] = {swizzled(load_row + 64 * i, chunk),
+                   x + (has_x ? int64_t{source[i]} * p.k + channel : 0), has_x};
+    }
+#pragma unroll
+    for (int i = 0; i < kWeightLoads; ++i) {
+      const int n = tile_n + load_row + 64 * i;
+      const bool has_weight = channel < p.k && n < p.n;
+      copies[kLoads + i] = {kWeightsAt + swizzled(load_row + 64 * i, chunk),
+                            packed + (has_weight ? (n * taps + tap) * p.k + channel : 0), has_weight};
     }
     k += kStep;
     if (k >= p.k) k = 0, ++tap;
   };
 
   auto multiply = [&](const char* stage) {
-#pragma unroll(kTuring && Tile == 128 ? 1 : 2)  // unrolled beside the loads in flight, it spills
+#pragma unroll(kTuring && Channels == 128 ? 1 : 2)  // unrolled beside the loads in flight, it spills
     for (int half = 0; half < 2; ++half) {
       uint32_t b[kAcross / 2][4];
 #pragma unroll
       for (int j = 0; j < kAcross / 2; ++j) {
         const int row = warp_n + j * 16 + (lane & 7) + (lane >> 4) * 8;
-        load_matrices(b[j], stage + Tile * kRowBytes + swizzled(row, 2 * half + (lane >> 3 & 1)));
+        load_matrices(b[j], stage + kWeightsAt + swizzled(row, 2 * half + (lane >> 3 & 1)));
       }
 #pragma unroll
       for (int i = 0; i < kDown; ++i) {
@@ -127,7 +137,8 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) gather_kern
       }
     }
   };
-  pipeline<2 * Tile * kRowBytes, 2 * kLoads>(taps * ((p.k + kStep - 1) / kStep), plan, multiply);
+  const int steps = taps * ((p.k + kStep - 1) / kStep);
+  pipeline<kWeightsAt + Channels * kRowBytes, kLoads + kWeightLoads>(steps, plan, multiply);
 
   Element* out = reinterpret_cast<Element*>(p.out);
   const Element* gate = reinterpret_cast<const Element*>(p.gate);
@@ -153,10 +164,10 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) gather_kern
   }
 }
 
-template <class A, int Tile>
+template <class A, int Channels>
 void launch_gather(const Problem& p, void* stream) {
-  const dim3 grid(ceil_div(p.batch * p.height * p.width, Tile) * ceil_div(p.n, Tile));
-  launch(gather_kernel<A, Tile>, grid, kThreads, stream, p);
+  const dim3 grid(ceil_div(p.batch * p.height * p.width, kPositions) * ceil_div(p.n, Channels));
+  launch(gather_kernel<A, Channels>, grid, kThreads, stream, p);
 }
 
 }  // namespace

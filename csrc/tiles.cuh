@@ -8,7 +8,7 @@
 
 namespace uffc {
 
-constexpr int kThreads = 256;  // eight warps, two down a tile and four across
+constexpr int kThreads = 256;  // eight warps
 
 // Float32 without tf32's rounding is three tf32 products.
 template <class E, bool Exact = false>

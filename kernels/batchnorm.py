@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from uffc_fast.kernels.launch import device_function, kernel, relu, tile
+from uffc_fast.kernels.launch import device_function, kernel, tile
 
 _TILE = 2048
 _MOST_RUNS = 256  # programs that share a reduction's rows
@@ -29,6 +29,8 @@ class Norm(Protocol):
     def var(self) -> Tensor: ...
     @property
     def eps(self) -> float: ...
+    @property
+    def leak(self) -> float: ...
 
 
 @device_function
@@ -50,7 +52,16 @@ def _affine(norm: tl.tensor, eps: float, c: tl.tensor, C: tl.constexpr) -> tuple
     bias = tl.load(biases + c, c < C, other=0.0)
     mean = tl.load(means + c, c < C, other=0.0)
     var = tl.load(variances + c, c < C, other=1.0)
-    return weight, bias, mean, 1 / tl.sqrt(var + eps)
+    return weight, bias, mean, tl.rsqrt(var + eps)
+
+
+@device_function
+def _leaked(v: tl.tensor, LEAK: tl.constexpr) -> tl.tensor:
+    """What a shut ReLU lets through of `v`. With no leak that is 0, even of an infinity."""
+    if LEAK == 0:
+        return tl.zeros_like(v)
+    else:
+        return LEAK * v
 
 
 @device_function
@@ -118,6 +129,7 @@ def _forward(
     norm: tl.tensor,
     eps: float,
     rows: int,
+    LEAK: tl.constexpr,
     C: tl.constexpr,
     BM: tl.constexpr,
     BC: tl.constexpr,
@@ -126,7 +138,8 @@ def _forward(
     weight, bias, mean, invstd = _affine(norm, eps, c, C)
     at, _, inside = _rows(tl.program_id(0), rows, c, C, BM)
     v = tl.load(x + at, inside, other=0.0).to(tl.float32)
-    v = relu((v - mean) * invstd * weight + bias)
+    v = (v - mean) * invstd * weight + bias
+    v = tl.where(v < 0, _leaked(v, LEAK), v)
     if residual is not None:
         v += tl.load(residual + at, inside, other=0.0).to(tl.float32)
     tl.store(out + at, v.to(out.dtype.element_ty), inside)
@@ -134,13 +147,18 @@ def _forward(
 
 @device_function
 def _gated(
-    grad: tl.tensor, x: tl.tensor, at: tl.tensor, inside: tl.tensor, affine: tl.tensor
+    grad: tl.tensor,
+    x: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    affine: tl.tensor,
+    LEAK: tl.constexpr,
 ) -> tuple:
     """The gradient behind the ReLU, and the normalised input."""
     weight, bias, mean, invstd = affine
     normalised = (tl.load(x + at, inside, other=0.0).to(tl.float32) - mean) * invstd
     g = tl.load(grad + at, inside, other=0.0).to(tl.float32)
-    return tl.where(normalised * weight + bias <= 0, 0.0, g), normalised
+    return tl.where(normalised * weight + bias <= 0, _leaked(g, LEAK), g), normalised
 
 
 @kernel
@@ -151,6 +169,7 @@ def _partial_sums(
     norm: tl.tensor,
     eps: float,
     rows: int,
+    LEAK: tl.constexpr,
     C: tl.constexpr,
     BM: tl.constexpr,
     BC: tl.constexpr,
@@ -160,7 +179,7 @@ def _partial_sums(
     for_weight, for_bias = tl.zeros((BM, BC), tl.float32), tl.zeros((BM, BC), tl.float32)
     for block in range(tl.program_id(0), tl.cdiv(rows, BM), tl.num_programs(0)):
         at, _, inside = _rows(tl.full((), block, tl.int32), rows, c, C, BM)
-        g, normalised = _gated(grad, x, at, inside, affine)
+        g, normalised = _gated(grad, x, at, inside, affine, LEAK)
         for_weight += g * normalised
         for_bias += g
     partials += tl.program_id(0) * 2 * C + c
@@ -177,6 +196,7 @@ def _backward(
     norm: tl.tensor,
     eps: float,
     rows: int,
+    LEAK: tl.constexpr,
     BATCH_STATISTICS: tl.constexpr,
     C: tl.constexpr,
     BM: tl.constexpr,
@@ -185,7 +205,7 @@ def _backward(
     c = _channels(BC)
     affine = _affine(norm, eps, c, C)
     at, _valid, inside = _rows(tl.program_id(0), rows, c, C, BM)
-    g, normalised = _gated(grad, x, at, inside, affine)
+    g, normalised = _gated(grad, x, at, inside, affine, LEAK)
     if BATCH_STATISTICS:
         through_var = tl.load(sums + c, c < C, other=0.0) / rows
         through_mean = tl.load(sums + C + c, c < C, other=0.0) / rows
@@ -218,7 +238,11 @@ class _Tiling(NamedTuple):
 
 
 def _arguments(norm: Norm) -> dict[str, object]:
-    return {"norm": (norm.weight, norm.bias, norm.mean, norm.var), "eps": norm.eps}
+    return {
+        "norm": (norm.weight, norm.bias, norm.mean, norm.var),
+        "eps": norm.eps,
+        "LEAK": norm.leak,
+    }
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -113,11 +112,6 @@ def _evenly_pitched(image: Tensor) -> Tensor:
         if image.stride() == (height * width * pitch, width * pitch, pitch, 1)
         else image.contiguous()
     )
-
-
-def new_signs(out: Tensor) -> Tensor:
-    """Room for the sign bits of `out`."""
-    return out.new_empty(out.numel() // 8, dtype=torch.uint8)
 
 
 def arguments(epilogue: Epilogue) -> dict[str, object]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from uffc_fast.kernels.epilogue import apply
 from uffc_fast.kernels.problem import Epilogue, Problem
 
-_TILE = 128  # the side of the large tile
+_LARGE, _SMALL = (128, 128), (128, 64)  # tiles, as positions and channels
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -25,10 +25,6 @@ def _address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-def _tiles(rows: int, columns: int) -> int:
-    return -(-rows // _TILE) * -(-columns // _TILE)
-
-
 def _is_fused(epilogue: Epilogue) -> bool:
     """The kernels do a ReLU, and the gate of a ReLU's output. All else takes a pass of its own."""
     by_bits = epilogue.gate is not None and not epilogue.gate.is_floating_point()
@@ -38,7 +34,7 @@ def _is_fused(epilogue: Epilogue) -> bool:
 class ExtensionProducts:
     """`Products` in CUDA, from the built `module`."""
 
-    pads_with_zeros = False
+    is_general = False
 
     def __init__(self, module: ModuleType) -> None:
         self._module = module
@@ -90,13 +86,14 @@ class ExtensionProducts:
             true_k=inputs,
             relu=epilogue.relu and fused,
             adjoint=adjoint,
-            large_tiles=problem.takes_large_tiles(_tiles(problem.positions, outputs)),
+            large_tiles=problem.takes_large_tiles(outputs, _LARGE, _SMALL),
         )
         return out if fused else apply(out, epilogue, out, signs)
 
     def weight_product(self, grad: Tensor, x: Tensor, problem: Problem) -> Tensor:
         outputs, inputs = grad.shape[-1], x.shape[-1]
-        splits = problem.splits(problem.taps * _tiles(outputs, inputs))
+        _, side = _LARGE
+        splits = problem.splits(problem.taps * -(-outputs // side) * -(-inputs // side))
         partials = x.new_empty(splits, outputs, problem.taps, inputs, dtype=torch.float32)
         grad = _aligned(grad)
         self._launch(

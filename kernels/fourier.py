@@ -141,14 +141,19 @@ def skip_clip_backward(
 
 
 def image(
-    spectrum: Tensor, width: int, dtype: torch.dtype, scale: float, adjoint: bool = False
+    spectrum: Tensor,
+    width: int,
+    dtype: torch.dtype,
+    scale: float,
+    adjoint: bool = False,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    """The inverse real FFT."""
+    """The inverse real FFT, plus any `addend`."""
     batch, height, _, parts = spectrum.shape
     size = _Size(batch, height, width, channels=parts // 2)
     pairs = _inverse_planes(spectrum, size, scale, adjoint)
     out = spectrum.new_empty(size, dtype=dtype)
-    size.over_image(planes.from_planes, planes=pairs, out=out)
+    size.over_image(planes.from_planes, planes=pairs, out=out, addend=addend)
     return out
 
 
@@ -159,6 +164,7 @@ def skip_clip(
     logit: Tensor,
     scale: float,
     keep_delta: bool,
+    residual: bool,
     margin: float,
 ) -> tuple[Tensor, Tensor | None]:
     """The inverse FFT of `y`, the dynamic skip, and AdaClip to `margin` beyond `ranges`."""
@@ -180,13 +186,19 @@ def skip_clip(
         margin=margin,
         CLIP=ranges is not None,
         KEEP_DELTA=keep_delta,
+        RESIDUAL=residual,
         ALL_CHANNELS=triton.next_power_of_2(size.channels),
     )
     return out, delta
 
 
 def spectrum_and_skip_backward(
-    grad_spectrum: Tensor, grad: Tensor, delta: Tensor, sums: Tensor, logit: Tensor
+    grad_spectrum: Tensor,
+    grad: Tensor,
+    delta: Tensor,
+    sums: Tensor,
+    logit: Tensor,
+    residual: bool = False,
 ) -> Tensor:
     """The gradient of the unit's input."""
     size = _Size(*grad.shape)
@@ -200,5 +212,6 @@ def spectrum_and_skip_backward(
         delta=delta,
         sums=sums,
         logit=logit,
+        RESIDUAL=residual,
     )
     return out

@@ -69,6 +69,13 @@ def relu(x: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def to_tf32(x: tl.tensor) -> tl.tensor:
+    """Round to nearest, as cuDNN does. The tensor cores alone would truncate."""
+    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+
+
+@device_function
 def load_float32(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """The values at the addresses `x` in float32, and 0 where they are not `inside`."""
     return tl.load(x, inside, other=0.0).to(tl.float32)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uffc_fast.kernels.indexing import reader, source, terms
-from uffc_fast.kernels.launch import device_function, kernel, tile
+from uffc_fast.kernels.launch import device_function, kernel, tile, to_tf32
 from uffc_fast.kernels.problem import Problem
 
 _PACK_TILE = 64
@@ -35,25 +35,28 @@ def _pack(
     PITCH: tl.constexpr,
     TAPS: tl.constexpr,
     ADJOINT: tl.constexpr,
+    TF32: tl.constexpr,
     B: tl.constexpr,
 ) -> None:
     n = tl.program_id(0) * B + tl.arange(0, B)[:, None]
     k = tl.program_id(1) * B + tl.arange(0, B)[None, :]
     tap, inside = tl.program_id(2), (n < N) & (k < K)
     v = tl.load(weight + (n * TAPS + tap) * PITCH + k, inside).to(tl.float32)
+    if TF32:
+        v = to_tf32(v)
     at = (k * TAPS + tap) * N + n if ADJOINT else (n * TAPS + tap) * K + k
     tl.store(packed + at, v.to(packed.dtype.element_ty), inside)
 
 
-def pack(weight: Tensor, like: Tensor, adjoint: bool) -> Tensor:
+def pack(weight: Tensor, like: Tensor, adjoint: bool, tf32: bool) -> Tensor:
     """The weights as the products read them, for an input with the type and channels of `like`.
 
     `weight` is [N, taps, K], or K + 1 with a position map. The result is [N, taps, K], or for the
-    `adjoint` [K, taps, N].
+    `adjoint` [K, taps, N]. With `tf32` it is rounded here, once, and not by every tile.
     """
     outputs, taps, pitch = weight.shape
     inputs = like.shape[-1]
-    if not adjoint and weight.dtype == like.dtype and pitch == inputs:
+    if not (adjoint or tf32) and weight.dtype == like.dtype and pitch == inputs:
         return weight
     packed = like.new_empty((inputs, taps, outputs) if adjoint else (outputs, taps, inputs))
     grid = (triton.cdiv(outputs, _PACK_TILE), triton.cdiv(inputs, _PACK_TILE), taps)
@@ -65,6 +68,7 @@ def pack(weight: Tensor, like: Tensor, adjoint: bool) -> Tensor:
         PITCH=pitch,
         TAPS=taps,
         ADJOINT=adjoint,
+        TF32=tf32,
         B=_PACK_TILE,
         num_warps=8,
     )

@@ -130,14 +130,18 @@ def to_planes_unclipped(
 def from_planes(
     planes: tl.tensor,
     out: tl.tensor,
+    addend: tl.tensor,
     pixels: int,
     C: tl.constexpr,
     BP: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
-    """The change of layout alone."""
+    """The change of layout, and the sum with any `addend`."""
     _, at, inside, plane_at, in_plane = _tile(pixels, C, BP, BC)
-    _store(out + at, _load_planes(planes + plane_at, in_plane), inside)
+    v = _load_planes(planes + plane_at, in_plane)
+    if addend is not None:
+        v += load_float32(addend + at, inside)
+    _store(out + at, v, inside)
 
 
 @kernel
@@ -155,6 +159,7 @@ def from_planes_skip_clip(
     margin: float,
     CLIP: tl.constexpr,
     KEEP_DELTA: tl.constexpr,
+    RESIDUAL: tl.constexpr,
     ALL_CHANNELS: tl.constexpr,
     C: tl.constexpr,
     BP: tl.constexpr,
@@ -177,7 +182,7 @@ def from_planes_skip_clip(
         v = tl.where(v < low, low, tl.where(v > high, high, v))
     if KEEP_DELTA:
         _store(delta + at, moved, inside)
-    _store(out + at, v, inside)
+    _store(out + at, v + given if RESIDUAL else v, inside)
 
 
 @kernel
@@ -189,14 +194,16 @@ def from_planes_input_gradient(
     sums: tl.tensor,
     logit: tl.tensor,
     pixels: int,
+    RESIDUAL: tl.constexpr,
     C: tl.constexpr,
     BP: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
-    """It adds what reaches the unit's input through the skip and through the mean."""
+    """It adds what reaches the unit's input through the skip, the mean and any residual."""
     image, at, inside, plane_at, in_plane = _tile(pixels, C, BP, BC)
     v = _load_planes(planes + plane_at, in_plane)
     moved = load_float32(delta + at, inside)
-    v += tl.where(moved == moved, load_float32(grad + at, inside), 0.0) * skip_share(logit)
+    given = load_float32(grad + at, inside)
+    v += tl.where(moved == moved, given, 0.0) * skip_share(logit)
     v += tl.load(sums + image * 2) * branch_share(logit)
-    _store(out + at, v, inside)
+    _store(out + at, v + given if RESIDUAL else v, inside)

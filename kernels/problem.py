@@ -1,10 +1,17 @@
 """A convolution as the product kernels see it, and what an implementation of them provides."""
 
+import functools
+import math
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 TILINGS = ("large", "small")
+
+_SMALL_TILE_RATE = 0.8  # of the large tile's, since it loads more for each product. It is assumed
+_SPLIT_COST = 300  # positions whose products take as long as storing and adding a partial sum
+_MOST_WAVES = 6  # of a weight gradient's programs, which bounds the partial sums' memory
 
 
 class Epilogue(NamedTuple):
@@ -27,8 +34,13 @@ class Epilogue(NamedTuple):
         return not self.relu and all(tensor is None for tensor in tensors)
 
 
+def new_signs(like: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+    """Room for the sign bits of an image such as `like`, or of one of another `shape`."""
+    return like.new_empty(math.prod(shape or like.shape) // 8, dtype=torch.uint8)
+
+
 class Problem(NamedTuple):
-    """A same-size convolution over [batch, height, width, channels]."""
+    """A convolution of [batch, height, width, channels]."""
 
     batch: int
     height: int
@@ -36,9 +48,12 @@ class Problem(NamedTuple):
     roll: int  # rows
     pad: int  # 0 for a 1x1 kernel; for a 3x3 one, its dilation
     zero_padded: bool  # or else reflected
-    tf32: bool
-    processors: int  # of the card
-    tiling: str | None = None  # one of TILINGS; by default the large one, if that fills the card
+    stride: int = 1
+    transposed: bool = False  # 3x3 and twice the size, as one product for each parity of pixel
+    tf32: bool = False
+    processors: int = 1  # of the card
+    tiling: str | None = None  # one of TILINGS; by default the one that should finish first
+    half_sums: bool = False  # whether float16 products are summed in float16, a step at a time
 
     @property
     def taps(self) -> int:
@@ -46,23 +61,64 @@ class Problem(NamedTuple):
         return 9 if self.pad else 1
 
     @property
-    def positions(self) -> int:
-        """The pixels of the whole batch."""
-        return self.batch * self.height * self.width
+    def is_plain(self) -> bool:
+        """Whether it keeps the size, and any padding is reflected."""
+        return self.stride == 1 and not (self.transposed or self.zero_padded)
 
-    def takes_large_tiles(self, count: int) -> bool:
-        """Whether to use the large tiles, of which there would be `count`."""
-        return count >= self.processors if self.tiling is None else self.tiling == "large"
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns that a product is taken at."""
+        return -(-self.height // self.stride), -(-self.width // self.stride)
+
+    @property
+    def positions(self) -> int:
+        """Those of the whole batch."""
+        return self.batch * math.prod(self.grid)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """Without the channels."""
+        return self.batch, *(side * (2 if self.transposed else 1) for side in self.grid)
+
+    def waves(self, programs: int) -> int:
+        """How many of them the busiest processor runs."""
+        return -(-programs // self.processors)
+
+    def programs(self, outputs: int, tile: tuple[int, int]) -> int:
+        """How many tiles of (positions, channels) cover a result of `outputs` channels."""
+        down, across = tile
+        return -(-self.positions // down) * -(-outputs // across) * (4 if self.transposed else 1)
+
+    def takes_large_tiles(
+        self, outputs: int, large: tuple[int, int], small: tuple[int, int]
+    ) -> bool:
+        """Whether they finish first, given idle processors and the padding of the last tiles."""
+        if self.tiling is not None:
+            return self.tiling == "large"
+
+        def work(tile: tuple[int, int]) -> int:
+            return self.waves(self.programs(outputs, tile)) * math.prod(tile)
+
+        return work(large) <= work(small) / _SMALL_TILE_RATE
 
     def splits(self, tiles: int) -> int:
-        """Into how many runs a sum over the positions is cut, so that `tiles` fill the card."""
-        return max(1, min(2 * self.processors // tiles, self.positions // 256))
+        """Into how many runs a sum over the positions is cut, so that `tiles` finish soonest."""
+        return _best_splits(self, tiles)
+
+
+@functools.lru_cache(maxsize=256)
+def _best_splits(problem: Problem, tiles: int) -> int:
+    def time(splits: int) -> float:
+        return problem.waves(tiles * splits) * (problem.positions / splits + _SPLIT_COST)
+
+    most = min(_MOST_WAVES * problem.processors // tiles, problem.positions // 256)
+    return min(range(1, max(1, most) + 1), key=time)
 
 
 class Products(Protocol):
     """A convolution's three products, from K input channels to N output channels."""
 
-    pads_with_zeros: bool  # whether it takes such a `Problem`
+    is_general: bool  # or else it takes only a `Problem` that `is_plain`, as every gradient is
 
     def gather_product(
         self,

@@ -15,23 +15,25 @@ from torch import Tensor
 
 from uffc_fast.kernels.epilogue import arguments, store_with_epilogue
 from uffc_fast.kernels.indexing import reader, source
-from uffc_fast.kernels.launch import device_function, kernel, tile
+from uffc_fast.kernels.launch import device_function, kernel, tile, to_tf32
 from uffc_fast.kernels.problem import Epilogue, Problem
 
 
 @device_function
-def _to_tf32(x: tl.tensor) -> tl.tensor:
-    """Round to nearest, as cuDNN does. The tensor cores alone would truncate."""
-    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+def _rounded(x: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    if TF32:
+        return to_tf32(x)
+    else:
+        return x
 
 
 @device_function
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    """Its operands are already `_rounded`."""
     if a.dtype != tl.float32:
         return tl.dot(a, b, total)
     elif TF32:
-        return tl.dot(_to_tf32(a), _to_tf32(b), total, input_precision="tf32")
+        return tl.dot(a, b, total, input_precision="tf32")
     else:
         return tl.dot(a, b, total, input_precision="tf32x3")
 
@@ -44,9 +46,12 @@ def _three_taps(
     PAD: tl.constexpr,
     ADJOINT: tl.constexpr,
     ZERO_PADDED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> tuple:
     """What output `i` reads along one axis: back, centre and forward; negative for none."""
-    if ZERO_PADDED:
+    if TRANSPOSED:  # output 2i takes the centre, and output 2i + 1 the other two
+        return tl.where(i + 1 < size, i + 1, -1), i, i
+    elif ZERO_PADDED:
         return i - PAD, i, tl.where(i + PAD < size, i + PAD, -1)
     elif ADJOINT:
         return (
@@ -79,9 +84,12 @@ def _gather_product(
     PAD: tl.constexpr,
     ADJOINT: tl.constexpr,
     ZERO_PADDED: tl.constexpr,
+    STRIDE: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     ADDEND_PITCH: tl.constexpr,
     RELU: tl.constexpr,
     TF32: tl.constexpr,
+    HALF_SUMS: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -91,28 +99,39 @@ def _gather_product(
     ACROSS: tl.constexpr = (N + BN - 1) // BN
     MARGIN: tl.constexpr = 2 * PAD if ADJOINT else 0
     # Neighbouring programs share their rows of `x`, which then come from L2.
-    m = tl.program_id(0) // ACROSS * BM + tl.arange(0, BM)
-    first_n = tl.program_id(0) % ACROSS * BN
+    program = tl.program_id(0) // (4 if TRANSPOSED else 1)
+    m = program // ACROSS * BM + tl.arange(0, BM)
+    first_n = program % ACROSS * BN
     n = first_n + tl.arange(0, BN)
     safe_m, safe_n = tl.minimum(m, positions - 1), tl.minimum(n, N - 1)
-    line, column = safe_m // width, safe_m % width
-    first_row, row = line // height * (height + MARGIN), line % height
-    above, level, below = _three_taps(row, height, roll, PAD, ADJOINT, ZERO_PADDED)
-    left, middle, right = _three_taps(column, width, 0, PAD, ADJOINT, ZERO_PADDED)
+    down, across = tl.cdiv(height, STRIDE), tl.cdiv(width, STRIDE)
+    line, column = safe_m // across, safe_m % across * STRIDE
+    first_row, row = line // down * (height + MARGIN), line % down * STRIDE
+    above, level, below = _three_taps(row, height, roll, PAD, ADJOINT, ZERO_PADDED, TRANSPOSED)
+    left, middle, right = _three_taps(column, width, 0, PAD, ADJOINT, ZERO_PADDED, TRANSPOSED)
+    odd_row, odd_column = tl.program_id(0) // 2 % 2, tl.program_id(0) % 2  # if it is transposed
+    taps = 1 << (odd_row + odd_column) if TRANSPOSED else TAPS
 
     total = tl.zeros((BM, BN), tl.float32)
-    for step in range(TAPS * STEPS):
+    for step in range(taps * STEPS):
         tap = step // STEPS
+        if TRANSPOSED:
+            tap_row = tl.where(odd_row == 1, 2 * (tap >> odd_column), 1)
+            tap = 3 * tap_row + tl.where(odd_column == 1, 2 * (tap & 1), 1)
         k = step % STEPS * BK + tl.arange(0, BK)
         r = tl.where(tap < 3, above, tl.where(tap < 6, level, below))
         c = tl.where(tap % 3 == 0, left, tl.where(tap % 3 == 1, middle, right))
         rows = x + ((first_row + r) * (width + MARGIN) + c).to(tl.int64)[:, None] * K + k[None, :]
         columns = packed + (safe_n[None, :] * TAPS + tap) * K + k[:, None]
-        if ADJOINT or ZERO_PADDED:
+        if ADJOINT or (ZERO_PADDED or TRANSPOSED):
             a = tl.load(rows, ((r | c) >= 0)[:, None] & (k < K)[None, :], other=0.0)
         else:
             a = tl.load(rows, (k < K)[None, :], other=0.0)
-        total = _dot(a, tl.load(columns, (k < K)[:, None], other=0.0), total, TF32)
+        b = tl.load(columns, (k < K)[:, None], other=0.0)
+        if HALF_SUMS:  # a GeForce card multiplies twice as fast so
+            total += tl.dot(a, b, out_dtype=tl.float16).to(tl.float32)
+        else:
+            total = _dot(_rounded(a, TF32), b, total, TF32)
 
     if position is not None:  # the extra channel: one more product, over the taps
         t = tl.arange(0, 16)
@@ -122,9 +141,12 @@ def _gather_product(
         last = weight + (safe_n[None, :] * TAPS + t[:, None]) * (K + 1) + K
         map_weights = tl.load(last, (t < TAPS)[:, None], other=0.0)
         kind = x.dtype.element_ty
-        total = _dot(
-            map_taps.to(tl.float32).to(kind), map_weights.to(tl.float32).to(kind), total, TF32
-        )
+        map_taps = _rounded(map_taps.to(tl.float32).to(kind), TF32)
+        total = _dot(map_taps, _rounded(map_weights.to(tl.float32).to(kind), TF32), total, TF32)
+    if TRANSPOSED:
+        pixel = (2 * line + odd_row) * (2 * width) + 2 * column + odd_column
+        m = tl.where(m < positions, pixel, 4 * positions)
+        positions *= 4
     store_with_epilogue(
         total,
         m,
@@ -178,10 +200,15 @@ def _weight_product(
         m = first + step * BM + tl.arange(0, BM)
         read = m + (source(row, tap // 3 - 1, height, roll, PAD) - row) * width
         read += source(column, tap % 3 - 1, width, 0, PAD) - column
-        valid = (m < positions)[:, None]
-        g = tl.load(grad + m.to(tl.int64)[:, None] * N + n[None, :], valid & (n < N)[None, :], 0.0)
-        a = tl.load(x + read.to(tl.int64)[:, None] * K + k[None, :], valid & (k < K)[None, :], 0.0)
-        total = _dot(tl.trans(g), a, total, TF32)
+        valid = m < positions
+        # Loaded transposed: `tl.trans` would send it through registers, and not `cp.async`.
+        g = tl.load(
+            grad + m.to(tl.int64)[None, :] * N + n[:, None], valid[None, :] & (n < N)[:, None], 0.0
+        )
+        a = tl.load(
+            x + read.to(tl.int64)[:, None] * K + k[None, :], valid[:, None] & (k < K)[None, :], 0.0
+        )
+        total = _dot(_rounded(g, TF32), _rounded(a, TF32), total, TF32)
         column += more_columns
         row += more_rows + (column >= width).to(tl.int32)
         column = tl.where(column >= width, column - width, column)
@@ -200,27 +227,40 @@ class _Tiles(NamedTuple):
     num_stages: int
 
     def fitted(self, outputs: int, inputs: int) -> _Tiles:
+        """Narrower where there are fewer channels, or where half of a last tile would be empty."""
+        if outputs > self.BN == 128 and 0 < outputs % 128 <= 64:
+            return self._replace(BN=64, num_warps=self.num_warps // 2).fitted(outputs, inputs)
         return self._replace(BN=tile(outputs, self.BN), BK=tile(inputs, self.BK))
 
+    @property
+    def of_output(self) -> tuple[int, int]:
+        return self.BM, self.BN
 
-def _large_and_small_tiles(dtype: torch.dtype, tf32: bool) -> tuple[_Tiles, _Tiles]:
+
+def _tilings(dtype: torch.dtype, tf32: bool, outputs: int, inputs: int) -> dict[str, _Tiles]:
     """All stay within the 99 KB of shared memory that sm_86 gives a block."""
+    large = _Tiles(BM=128, BN=128, BK=64, num_warps=8, num_stages=3)
+    small = _Tiles(BM=64, BN=64, BK=64, num_warps=4, num_stages=4)
     if dtype == torch.float32:
         small = _Tiles(BM=64, BN=64, BK=32 if tf32 else 16, num_warps=4, num_stages=3)
-        return small._replace(BM=128, num_warps=8), small
-    return (
-        _Tiles(BM=128, BN=128, BK=64, num_warps=8, num_stages=3),
-        _Tiles(BM=64, BN=64, BK=64, num_warps=4, num_stages=4),
-    )
+        large = small._replace(BM=128, num_warps=8)
+    return {"large": large.fitted(outputs, inputs), "small": small.fitted(outputs, inputs)}
 
 
 class TritonProducts:
     """`Products` in Triton."""
 
-    pads_with_zeros = True
+    is_general = True
 
     def __init__(self) -> None:
         self._both_tilings_compiled: set[tuple[object, ...]] = set()
+
+    @staticmethod
+    def best_tiling(problem: Problem, dtype: torch.dtype, outputs: int, inputs: int) -> str:
+        """Which of `TILINGS` `gather_product` takes."""
+        large, small = _tilings(dtype, problem.tf32, outputs, inputs).values()
+        is_large = problem.takes_large_tiles(outputs, large.of_output, small.of_output)
+        return "large" if is_large else "small"
 
     def gather_product(
         self,
@@ -235,7 +275,7 @@ class TritonProducts:
         adjoint: bool = False,
     ) -> Tensor:
         outputs, _, inputs = packed.shape
-        out = x.new_empty(problem.batch, problem.height, problem.width, outputs)
+        out = x.new_empty(*problem.output_shape, outputs)
         keywords = {
             "position": position,
             "weight": weight,
@@ -245,12 +285,12 @@ class TritonProducts:
             "PAD": problem.pad,
             "ADJOINT": adjoint,
             "ZERO_PADDED": problem.zero_padded,
+            "STRIDE": problem.stride,
+            "TRANSPOSED": problem.transposed,
             "TF32": problem.tf32,
+            "HALF_SUMS": problem.half_sums,
             **arguments(epilogue),
         }
-
-        def programs(tiles: _Tiles) -> int:
-            return triton.cdiv(problem.positions, tiles.BM) * triton.cdiv(outputs, tiles.BN)
 
         def launch(tiles: _Tiles, count: int) -> None:
             _gather_product[(count,)](
@@ -265,16 +305,15 @@ class TritonProducts:
                 **tiles._asdict(),
             )
 
-        large, small = _large_and_small_tiles(x.dtype, problem.tf32)
-        chosen, other = large.fitted(outputs, inputs), small.fitted(outputs, inputs)
-        if not problem.takes_large_tiles(programs(chosen)):
-            chosen, other = other, chosen
+        tilings = _tilings(x.dtype, problem.tf32, outputs, inputs)
+        chosen = tilings.pop(self.best_tiling(problem, x.dtype, outputs, inputs))
+        (other,) = tilings.values()
         constants = [k.dtype if isinstance(k, Tensor) else k for k in keywords.values()]
         variant = (x.device, x.dtype, *constants)
         if problem.tiling is None and variant not in self._both_tilings_compiled:
             launch(other, 0)  # compile it now, not when another image size comes
             self._both_tilings_compiled.add(variant)
-        launch(chosen, programs(chosen))
+        launch(chosen, problem.programs(outputs, chosen.of_output))
         return out
 
     def weight_product(self, grad: Tensor, x: Tensor, problem: Problem) -> Tensor:

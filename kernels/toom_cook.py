@@ -8,18 +8,12 @@ an absolute sum of 1, so that no transformed value is larger than the largest th
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 Matrix = tuple[tuple[float, ...], ...]
 
 SIDE, OUTPUTS = 6, 4  # of a tile
 # With infinity. In float16 these have a third of the error of the textbook's 0, ±1 and ±2.
 _POINTS = np.array([0, 0.7, -0.7, 1.5, -1.5])
-
-# What a tensor's largest magnitude is scaled to in float16. A weight's is scaled to 1, and so a sum
-# over `MOST_CHANNELS` cannot overflow.
-OPERAND_PEAK, MOST_CHANNELS = 32.0, 2040
-LEAST_PEAK = 1e-30  # so that a tensor of zeros has a scale
 
 
 def _powers(count: int) -> np.ndarray:
@@ -73,10 +67,3 @@ class Tiles(NamedTuple):
     def every(self) -> range:
         """The numbers of all the tiles."""
         return range(self.batch * self.along(self.height) * self.along(self.width))
-
-
-class Peaks(NamedTuple):
-    """The largest magnitudes of the two tensors of a product, each a scalar on their device."""
-
-    first: Tensor
-    second: Tensor

@@ -2,6 +2,9 @@
 
 A program takes BC channels of one tile, and holds each of the tile's values as a [1, BC] tensor. A
 tile is a tuple of those, row by row. `Transforms` says what each function takes and returns.
+
+The products are taken in float16, so their operands are scaled by a *peak*, a largest magnitude.
+Each tile has its own, found as it is transformed: a bright DC bin then costs no other tile a digit.
 """
 
 # Triton has no lists, so a tile grows as a tuple, whose type mypy would hold fixed.
@@ -9,21 +12,41 @@ tile is a tuple of those, row by row. `Transforms` says what each function takes
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from uffc_fast.kernels import reflection, toom_cook
+from uffc_fast.kernels import operands, reflection, toom_cook
 from uffc_fast.kernels.epilogue import arguments, store_with_epilogue
 from uffc_fast.kernels.indexing import reflected, unrolled
-from uffc_fast.kernels.launch import Kernel, device_function, kernel
-from uffc_fast.kernels.problem import Epilogue
-from uffc_fast.kernels.toom_cook import Peaks, Tiles
+from uffc_fast.kernels.launch import Kernel, device_function, kernel, load_float32
+from uffc_fast.kernels.problem import Epilogue, Problem
+from uffc_fast.kernels.toom_cook import Tiles
 
 _CHANNELS = 128  # on two warps: two values a thread, so that a tile's 36 stay in registers
-_OPERAND_PEAK = tl.constexpr(toom_cook.OPERAND_PEAK)
-_LEAST_PEAK = tl.constexpr(toom_cook.LEAST_PEAK)
+MOST_CHANNELS = 512  # that one program can hold, to find their tile's peak
+# What a peak becomes in float16. A weight's becomes 1, so no sum over the channels can overflow.
+_OPERAND_PEAK = tl.constexpr(64.0)
+_MATCHED_PEAK = tl.constexpr(2.0**14)  # of an input for the weights' gradient, summed in float32
+_LEAST_PEAK = tl.constexpr(1e-30)  # so that zeros have a scale
+
+
+class Scaled(NamedTuple):
+    """An operand: float16 [36, rows, channels], and the peak of each tile or of all the weights."""
+
+    points: Tensor
+    peaks: Tensor
+
+
+class Sums(NamedTuple):
+    """A product, and the peaks of its two operands."""
+
+    points: Tensor
+    first_peaks: Tensor
+    second_peak: Tensor
 
 
 def _flat(matrix: toom_cook.Matrix) -> tuple[float, ...]:
@@ -121,7 +144,8 @@ def _stride(rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
 def _from_image(
     x: tl.tensor,
     out: tl.tensor,
-    peak: tl.tensor,
+    peaks: tl.tensor,
+    matched: tl.tensor,
     first_tile: int,
     height: int,
     width: int,
@@ -135,7 +159,12 @@ def _from_image(
     C: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
-    """Transform SIDE x SIDE pixels round each tile: 6 of an input, or 4 of a gradient."""
+    """Transform SIDE x SIDE pixels round each tile: 6 of an input, or 4 of a gradient.
+
+    It writes the tiles' `peaks`, unless it is `matched` with gradients. Then `peaks` are theirs,
+    and `matched` is the highest of them and the peak of all `x`. A sum over tiles needs one scale
+    for all its terms, so each tile is scaled down as far as its gradient was scaled up.
+    """
     MARGIN: tl.constexpr = (SIDE - 4) // 2
     image, top, left = _locate(first_tile + tl.program_id(0), down, across, DILATION)
     c = _channels(BC)
@@ -147,9 +176,19 @@ def _from_image(
             column, has_column = _read_from(left + (j - MARGIN) * DILATION, width, REFLECTED)
             inside = has_row & has_column & (c < C)
             tile += (tl.load(line + column * C, inside, other=0.0).to(tl.float32),)
+    if matched is None:
+        highest = tl.zeros((1, BC), tl.float32)
+        for pixel in tl.static_range(SIDE * SIDE):
+            highest = tl.maximum(highest, tl.abs(tile[pixel]))
+        peak = tl.maximum(tl.max(highest), _LEAST_PEAK)
+        tl.store(peaks + tl.program_id(0), peak)
+        scale = _OPERAND_PEAK / peak
+    else:
+        scale = _MATCHED_PEAK / _peak(matched[1])
+        scale *= tl.load(peaks + tl.program_id(0)) / tl.load(matched[0])
     first = out + tl.program_id(0).to(tl.int64) * C + c
     points = _both_axes(MATRIX, 6, SIDE, tile)
-    _store_points(first, _stride(tl.num_programs(0), C), c < C, points, _OPERAND_PEAK / _peak(peak))
+    _store_points(first, _stride(tl.num_programs(0), C), c < C, points, scale)
 
 
 @kernel
@@ -184,7 +223,7 @@ def _to_weight(
     n, k = tl.program_id(0), _channels(BC)
     points = _load_points(sums + n * C + k, _stride(tl.num_programs(0), C), k < C)
     taps = _both_axes(MATRIX, 3, 6, points)
-    scale = _peak(first_peak) / _OPERAND_PEAK * (_peak(second_peak) / _OPERAND_PEAK)
+    scale = _peak(first_peak) / _OPERAND_PEAK * (_peak(second_peak) / _MATCHED_PEAK)
     for tap in tl.static_range(9):
         v = (taps[tap] * scale).to(out.dtype.element_ty)
         tl.store(out + (n * 9 + tap) * PITCH + k, v, k < C)
@@ -200,8 +239,8 @@ def _to_image(
     addend: tl.tensor,
     residual: tl.tensor,
     gate: tl.tensor,
-    first_peak: tl.tensor,
-    second_peak: tl.tensor,
+    peaks: tl.tensor,
+    weight_peak: tl.tensor,
     first_tile: int,
     positions: int,
     height: int,
@@ -220,7 +259,7 @@ def _to_image(
     c = _channels(BC)
     first = sums + tl.program_id(0).to(tl.int64) * C + c
     pixels = _both_axes(MATRIX, 4, 6, _load_points(first, _stride(tl.num_programs(0), C), c < C))
-    scale = _peak(first_peak) / _OPERAND_PEAK * _peak(second_peak)
+    scale = tl.load(peaks + tl.program_id(0)) * (_peak(weight_peak) / _OPERAND_PEAK)
     for pixel in tl.static_range(16):
         row, column = top + pixel // 4 * DILATION, left + pixel % 4 * DILATION
         exists = (row < height) & (column < width)
@@ -263,8 +302,8 @@ def _neighbourhood(t: tl.tensor, count: int, i: tl.constexpr, DILATION: tl.const
 def _to_padded_image(
     sums: tl.tensor,
     out: tl.tensor,
-    first_peak: tl.tensor,
-    second_peak: tl.tensor,
+    peaks: tl.tensor,
+    weight_peak: tl.tensor,
     tiles: int,
     height: int,
     width: int,
@@ -293,11 +332,12 @@ def _to_padded_image(
             )
             tile = (image * down + tile_row) * across + tile_column
             at = (point_row * 6 + point_column) * stride + tile * C + c
-            inside = has_row & has_column & (c < C)
-            terms += (tl.load(sums + at, inside, other=0.0).to(tl.float32),)
+            exists = has_row & has_column
+            peak = tl.load(peaks + tile, exists, other=0.0)
+            terms += (load_float32(sums + at, exists & (c < C)) * peak,)
     pixels = _both_axes(MATRIX, 4, 8, terms)
 
-    scale = _peak(first_peak) / _OPERAND_PEAK * _peak(second_peak)
+    scale = _peak(weight_peak) / _OPERAND_PEAK
     tall, wide = height + RING, width + RING
     top = _start(ring_row, DILATION) - 3 * DILATION  # in the padded image
     left = _start(ring_column, DILATION) - 3 * DILATION
@@ -321,8 +361,11 @@ def _overlapping() -> toom_cook.Matrix:
 
 
 def _launch(which: Kernel, programs: int, channels: int, **keywords: object) -> None:
-    grid = (programs, triton.cdiv(channels, _CHANNELS))
-    which[grid](C=channels, BC=_CHANNELS, num_warps=2, **keywords)
+    # One program must see all of a tile to find its peak.
+    whole = which is _from_image
+    across = max(_CHANNELS, triton.next_power_of_2(channels)) if whole else _CHANNELS
+    grid = (programs, triton.cdiv(channels, across))
+    which[grid](C=channels, BC=across, num_warps=across // 64, **keywords)
 
 
 def _grid_of(tiles: Tiles) -> dict[str, int]:
@@ -335,63 +378,95 @@ def _grid_of(tiles: Tiles) -> dict[str, int]:
     }
 
 
+def _problem(tiles: Tiles) -> Problem:
+    batch, height, width, dilation, roll, zero_padded = tiles
+    return Problem(batch, height, width, roll, dilation, zero_padded)
+
+
+def _peak_of(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, torch.inf)
+
+
+def _transformed(
+    x: Tensor,
+    tiles: Tiles,
+    run: range,
+    matrix: toom_cook.Matrix,
+    peaks: Tensor | None = None,
+    matched: tuple[Tensor, Tensor] | None = None,
+) -> Scaled:
+    channels, side = x.shape[-1], len(matrix[0])
+    out = x.new_empty(36, len(run), channels, dtype=torch.float16)
+    peaks = x.new_empty(len(run), dtype=torch.float32) if peaks is None else peaks
+    _launch(
+        _from_image,
+        programs=len(run),
+        channels=channels,
+        x=x,
+        out=out,
+        peaks=peaks,
+        matched=matched,
+        first_tile=run.start,
+        roll=tiles.roll,
+        MATRIX=_flat(matrix),
+        SIDE=side,
+        REFLECTED=side == toom_cook.SIDE and not tiles.zero_padded,
+        **_grid_of(tiles),
+    )
+    return Scaled(out, peaks)
+
+
+def _product(a: Tensor, b: Tensor, widely: bool = False) -> Tensor:
+    """In float16, or `widely` in float32."""
+    with torch.autocast(a.device.type, enabled=False):
+        if widely and a.is_cuda:
+            return torch.bmm(a, b, out_dtype=torch.float32)
+        return torch.bmm(a.float(), b.float()) if widely else torch.bmm(a, b)
+
+
 class TritonTransforms:
-    """`Transforms` for bfloat16 images, whose products are taken in float16."""
+    """`Transforms` for images in half precision, of at most `MOST_CHANNELS`."""
 
-    def peak(self, x: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(x, torch.inf)
+    forward_run: int | None = 2048
+    backward_run: int | None = None  # a tile gathers from its neighbours, so nothing is `so_far`
+    keeps_weights = True
 
-    @staticmethod
-    def _transformed(
-        x: Tensor,
-        peak: Tensor,
-        tiles: Tiles,
-        run: range,
-        matrix: toom_cook.Matrix,
-        is_reflected: bool,
-    ) -> Tensor:
-        out = x.new_empty(36, len(run), x.shape[-1], dtype=torch.float16)
-        _launch(
-            _from_image,
-            programs=len(run),
-            channels=x.shape[-1],
-            x=x,
-            out=out,
-            peak=peak,
-            first_tile=run.start,
-            roll=tiles.roll,
-            MATRIX=_flat(matrix),
-            SIDE=len(matrix[0]),
-            REFLECTED=is_reflected,
-            **_grid_of(tiles),
-        )
-        return out
-
-    def inputs(self, x: Tensor, peak: Tensor, tiles: Tiles, run: range) -> Tensor:
-        return self._transformed(x, peak, tiles, run, toom_cook.INPUT, not tiles.zero_padded)
-
-    def gradients(self, grad: Tensor, peak: Tensor, tiles: Tiles) -> Tensor:
-        return self._transformed(grad, peak, tiles, tiles.every, toom_cook.GRADIENT, False)
-
-    def weights(self, weight: Tensor, peak: Tensor, like: Tensor) -> Tensor:
-        outputs, _, pitch = weight.shape
+    def weights(self, taps: Tensor, like: Tensor) -> Scaled:
+        outputs, _, pitch = taps.shape
         out = like.new_empty(36, outputs, like.shape[-1], dtype=torch.float16)
+        peak = _peak_of(taps)
         _launch(
             _from_weight,
             programs=outputs,
             channels=like.shape[-1],
-            weight=weight,
+            weight=taps,
             out=out,
             peak=peak,
             MATRIX=_flat(toom_cook.WEIGHT),
             PITCH=pitch,
         )
-        return out
+        return Scaled(out, peak)
+
+    def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Scaled:
+        return _transformed(x, tiles, run, toom_cook.INPUT)
+
+    def gradients(self, grad: Tensor, tiles: Tiles, run: range) -> Scaled:
+        return _transformed(grad, tiles, run, toom_cook.GRADIENT)
+
+    def multiply(self, rows: Scaled, weights: Scaled, adjoint: bool) -> Sums:
+        points = _product(rows.points, weights.points if adjoint else weights.points.mT)
+        return Sums(points, rows.peaks, weights.peaks)
+
+    def correlate(
+        self, gradients: Scaled, x: Tensor, tiles: Tiles, run: range, so_far: Sums | None
+    ) -> Sums:
+        highest = (gradients.peaks.amax(), _peak_of(x))
+        inputs = _transformed(x, tiles, run, toom_cook.INPUT, gradients.peaks, matched=highest)
+        return Sums(_product(gradients.points.mT, inputs.points, widely=True), *highest)
 
     def outputs(
         self,
-        sums: Tensor,
-        peaks: Peaks,
+        sums: Sums,
         tiles: Tiles,
         run: range,
         shared: Tensor | None,
@@ -403,12 +478,12 @@ class TritonTransforms:
             _to_image,
             programs=len(run),
             channels=out.shape[-1],
-            sums=sums,
+            sums=sums.points,
             out=out,
             signs=signs,
             shared=shared,
-            first_peak=peaks.first,
-            second_peak=peaks.second,
+            peaks=sums.first_peaks,
+            weight_peak=sums.second_peak,
             first_tile=run.start,
             positions=tiles.batch * tiles.height * tiles.width,
             roll=tiles.roll,
@@ -418,37 +493,52 @@ class TritonTransforms:
             **arguments(epilogue),
         )
 
-    def input_gradient(
-        self, sums: Tensor, peaks: Peaks, tiles: Tiles, epilogue: Epilogue
-    ) -> Tensor:
-        ring, channels = 2 * tiles.dilation, sums.shape[-1]
+    def spread(self, sums: Sums, tiles: Tiles, run: range, so_far: Tensor | None) -> Tensor:
+        ring, channels = 2 * tiles.dilation, sums.points.shape[-1]
         size = (tiles.batch, tiles.height + ring, tiles.width + ring, channels)
-        padded = sums.new_empty(size, dtype=torch.bfloat16)
+        padded = sums.points.new_empty(size, dtype=torch.bfloat16)
         down, across = tiles.along(tiles.height) + ring, tiles.along(tiles.width) + ring
         _launch(
             _to_padded_image,
             programs=tiles.batch * down * across,
             channels=channels,
-            sums=sums,
+            sums=sums.points,
             out=padded,
-            first_peak=peaks.first,
-            second_peak=peaks.second,
-            tiles=len(tiles.every),
+            peaks=sums.first_peaks,
+            weight_peak=sums.second_peak,
+            tiles=len(run),
             MATRIX=_flat(_overlapping()),
             **_grid_of(tiles),
         )
-        return reflection.reflect_backward(padded, tiles.dilation, tiles.roll, epilogue)
+        return padded
 
-    def weight_gradient(self, sums: Tensor, peaks: Peaks, out: Tensor) -> None:
-        _, outputs, inputs = sums.shape
+    def input_gradient(
+        self, spread: Tensor, tiles: Tiles, epilogue: Epilogue, like: Tensor
+    ) -> Tensor:
+        return reflection.reflect_backward(spread, tiles.dilation, tiles.roll, epilogue)
+
+    def weight_gradient(self, sums: Sums, out: Tensor) -> None:
+        _, outputs, inputs = sums.points.shape
         _launch(
             _to_weight,
             programs=outputs,
             channels=inputs,
-            sums=sums,
+            sums=sums.points,
             out=out,
-            first_peak=peaks.first,
-            second_peak=peaks.second,
+            first_peak=sums.first_peaks,
+            second_peak=sums.second_peak,
             MATRIX=_flat(toom_cook.WEIGHT_GRADIENT),
             PITCH=out.shape[-1],
         )
+
+    def map_term(self, position: Tensor, taps: Tensor, tiles: Tiles) -> Tensor:
+        return operands.map_term(position.contiguous(), taps, _problem(tiles))
+
+    def map_gradient(
+        self, grad: Tensor, position: Tensor, taps: Tensor, tiles: Tiles, out: Tensor
+    ) -> Tensor:
+        position, problem = position.contiguous(), _problem(tiles)
+        sums = operands.map_sums(grad, taps, position, problem)
+        found = operands.finish(None, sums, position, problem, out)
+        assert found is not None
+        return found

@@ -32,7 +32,7 @@ class Case(NamedTuple):
 
 STEP = Case(training=True, preset="uffc", size=256, batch=16)
 LARGE_STEP = Case(training=True, preset="uffc", size=1024, batch=4, memory=8)
-PICTURE = Case(training=False, preset="big-lama", size=512, batch=1)
+PICTURE = Case(training=False, preset="big-lama", size=512, batch=1, precision="float16")
 
 
 class Count(NamedTuple):

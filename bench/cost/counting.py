@@ -119,12 +119,14 @@ def picture(config: TrainConfig, path: str, card: Card) -> list[Launches]:
             model = stock.stock_generator(model, config.precision, compiler)
         else:
             model = packed(model, getattr(torch, config.precision))
-        with (
-            recording(config.backend) as recorder,
-            autocast(DEVICE, config.precision),
-            record_function(parts.GENERATOR),
-        ):
-            model.complete(batch.image, batch.mask)
+        # Ours twice, since the first picture prepares the weights.
+        for _ in range(1 if config.backend == "reference" else 2):
+            with (
+                recording(config.backend) as recorder,
+                autocast(DEVICE, config.precision),
+                record_function(parts.GENERATOR),
+            ):
+                model.complete(batch.image, batch.mask)
     return recorder.rows
 
 

@@ -29,7 +29,13 @@ def of_modules(classes: Sequence[str]) -> str | None:
 def _running_classes() -> list[str]:
     classes, frame = [], inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name in ("forward", "_call_impl", "extract_priors", "attend"):
+        if frame.f_code.co_name in (
+            "forward",
+            "_call_impl",
+            "plus_input",
+            "extract_priors",
+            "attend",
+        ):
             owner = frame.f_locals.get("self")
             if isinstance(owner, nn.Module) or frame.f_code.co_name == "extract_priors":
                 classes.append(type(owner).__name__)

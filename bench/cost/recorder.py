@@ -26,7 +26,9 @@ from uffc_fast.ops.backends import availability
 
 # FLOPs from a product's first two tensors and its result.
 _PRODUCTS: dict[str, Callable[[Tensor, Tensor, Tensor], int]] = {
-    "gather_product": lambda x, packed, out: 2 * out[..., 0].numel() * packed.numel(),
+    "gather_product": lambda x, packed, out: (
+        2 * min(x[..., 0].numel(), out[..., 0].numel()) * packed.numel()
+    ),
     "weight_product": lambda grad, x, partials: 2 * grad[..., 0].numel() * partials[0].numel(),
 }
 

@@ -9,7 +9,7 @@ from PIL import Image
 from bench import check, commands, fixtures, jobs
 from bench.jobs import Job, Room
 from support import TOY, picture
-from uffc_fast.ops.backends.torch import CPU
+from uffc_fast.ops.backends.cpu import CPU
 from uffc_fast.training.config import resolve, unused
 
 

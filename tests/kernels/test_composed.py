@@ -45,6 +45,23 @@ def test_variants(backend, kind):
     assert_all_close(differentiate(unit.to(DEVICE), x.to(DEVICE), grad, backend), expected, 1e-5)
 
 
+class PlusInput(torch.nn.Module):
+    def __init__(self, unit, fused):
+        super().__init__()
+        self.unit, self.fused = unit, fused
+
+    def forward(self, x):
+        return self.unit.plus_input(x) if self.fused else x + self.unit(x)
+
+
+@pytest.mark.parametrize("kind", ["resampled", "half of AdaClip", "ffc"])
+def test_the_sum_with_the_input(backend, kind):
+    unit, (x, grad) = UNITS[kind](), torch.randn(2, 1, 3, 5, 7)
+    literal = PlusInput(copy.deepcopy(unit).double(), fused=False)
+    ours = differentiate(PlusInput(unit, fused=True).to(DEVICE), x.to(DEVICE), grad, backend)
+    assert_all_close(ours, differentiate(literal, x.double(), grad, "reference"), 1e-5)
+
+
 def _errors_beside_stock(backend, dtype):
     """Each error over stock autocast's, both against float64.
 

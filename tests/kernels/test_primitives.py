@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from support import DEVICE, GPU, error
+from uffc_fast.kernels.problem import Problem
 from uffc_fast.ops import backends
+from uffc_fast.ops.backends import counts
 from uffc_fast.ops.backends import kernels as kernel_primitives
 from uffc_fast.ops.backends.protocol import PLAIN, Epilogue, Geometry, NormParams
 from uffc_fast.ops.backends.torch import TORCH, padding
@@ -16,6 +18,12 @@ F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 TOLERANCE = {F32: 1e-5, BF16: 2**-8, F16: 2**-11}
 DILATED = Geometry(dilation=2, rolled=True)
 only_triton = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _direct_products(monkeypatch):
+    """Winograd's way has tests of its own."""
+    monkeypatch.setattr(counts, "favour_winograd", lambda *_: False)
 
 
 def fenced(*shape, dtype=F32):
@@ -62,7 +70,9 @@ def test_transforms(backend, shape, dtype):
     x, y = fenced(*shape, dtype=dtype), fenced(b, h, w // 2 + 1, 2 * c, dtype=dtype)
     for scale, adjoint in [(1.0, False), (0.25, True)]:
         check(backend, "spectrum", TOLERANCE[dtype], x, dtype, scale, adjoint)
-        check(backend, "image", TOLERANCE[dtype], y, w, dtype, scale, adjoint)
+        check(
+            backend, "image", TOLERANCE[dtype], y, w, dtype, scale, adjoint, x if adjoint else None
+        )
 
 
 @only_triton
@@ -75,11 +85,11 @@ def test_skip_and_clip(backend, shape, dtype, clip):
     tolerance = TOLERANCE[dtype]
     _, stats = check(backend, "spectrum_and_range", tolerance, x, dtype, 0.5)
     out, delta = check(
-        backend, "skip_clip", tolerance, y, x, stats if clip else None, logit, 4.0, True
+        backend, "skip_clip", tolerance, y, x, stats if clip else None, logit, 4.0, True, clip
     )
     assert bool(delta.isnan().any()) == clip and out.isfinite().all()
     _, sums = check(backend, "skip_clip_backward", tolerance, grad, delta, logit, clip)
-    check(backend, "spectrum_and_skip_backward", tolerance, y, grad, delta, sums, logit)
+    check(backend, "spectrum_and_skip_backward", tolerance, y, grad, delta, sums, logit, clip)
 
 
 CONVOLUTIONS = [  # batch, height, width, inputs, outputs, kernel, geometry, position map, type
@@ -131,6 +141,41 @@ def test_tf32_rounds_to_nearest(backend, monkeypatch):
     assert error(out, exact) > 1e-6
 
 
+@only_triton
+def test_sums_in_float16_are_flushed_often_enough(backend):
+    x, _, weight, _ = operands(1, 4, 4, 192, 16, 3, False, F16)
+    half_sums = kernel_primitives.KernelPrimitives(None, 86, kernel_primitives.HALF_SUMS)
+    exact = TORCH.convolve(*map(widened, (x, weight)), None, Geometry())
+    ours = half_sums.convolve(x, weight, None, Geometry())
+    assert not torch.equal(
+        ours, backends.primitives(x, backend).convolve(x, weight, None, Geometry())
+    )
+    assert error(ours, exact) <= TOLERANCE[F16]
+
+
+@pytest.mark.parametrize(
+    ("positions", "outputs", "processors", "large"),
+    [
+        (5440, 384, 128, False),
+        (4096, 128, 28, False),
+        (16384, 192, 28, False),
+        (16384, 512, 28, True),
+    ],
+)
+def test_tiles_that_would_leave_the_card_idle_are_passed_over(
+    positions, outputs, processors, large
+):
+    problem = Problem(1, 1, positions, roll=0, pad=1, zero_padded=False, processors=processors)
+    assert problem.takes_large_tiles(outputs, (128, 128), (128, 64)) == large
+
+
+@pytest.mark.parametrize("processors", [24, 28, 40, 76, 128, 132])
+def test_a_weight_gradient_fills_the_card(processors):
+    problem = Problem(16, 32, 17, roll=0, pad=1, zero_padded=False, processors=processors)
+    programs = 81 * problem.splits(81)
+    assert programs / (problem.waves(programs) * processors) > 0.8
+
+
 def test_relu_keeps_nan(backend):
     x, _, weight, _ = operands(1, 4, 4, 4, 4, 1, False, F32)
     x[0, 0, 0, 0] = torch.nan
@@ -144,17 +189,22 @@ def test_relu_keeps_nan(backend):
 
 @only_triton
 @pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((2, 3, 3, 5), F32), ((1, 91, 91, 64), F32), ((2, 9, 8, 80), BF16), ((3, 7, 7, 8), F16)],
+    ("shape", "dtype", "leak"),
+    [
+        ((2, 3, 3, 5), F32, 0.2),
+        ((1, 91, 91, 64), F32, 0.0),
+        ((2, 9, 8, 80), BF16, 0.0),
+        ((3, 7, 7, 8), F16, 0.2),
+    ],
 )
-def test_batch_norm(backend, shape, dtype):
+def test_batch_norm(backend, shape, dtype, leak):
     x, grad, residual = (fenced(*shape, dtype=dtype) for _ in range(3))
     x.add_(20)  # where a variance from sums of squares would lose its digits
     weight, bias = fenced(shape[3]), fenced(shape[3])
     _, mean, var = check(
-        backend, "batch_norm_relu", TOLERANCE[dtype], x, weight, bias, 1e-5, residual
+        backend, "batch_norm_relu", TOLERANCE[dtype], x, weight, bias, 1e-5, residual, leak
     )
-    norm = NormParams(weight, bias, mean, var, 1e-5)
+    norm = NormParams(weight, bias, mean, var, 1e-5, leak)
     check(backend, "norm_relu", TOLERANCE[dtype], x, norm, None)
     grad *= ((x - mean) * (var + 1e-5).rsqrt() * weight + bias).abs() > 1e-4  # clear of the kink
     for batch in (True, False):
@@ -167,7 +217,11 @@ FUSED = [  # batch, height, width, inputs, outputs, kernel, geometry, type
     (1, 5, 7, 16, 136, 3, Geometry(), BF16),
     (4, 15, 17, 8, 8, 3, ZERO_PADDED, F16),  # large tiles
     (1, 1, 2, 8, 24, 3, ZERO_PADDED, F32),  # smaller than the kernel's reach
-    (2, 6, 10, 8, 16, 3, Geometry(stride=2), F32),  # a pass after the library's product
+    (2, 6, 10, 8, 16, 3, Geometry(stride=2), F32),
+    (2, 7, 5, 8, 8, 3, Geometry(stride=2, zero_padded=True), F32),
+    (3, 5, 8, 8, 8, 1, Geometry(stride=2, zero_padded=True), F32),
+    (2, 5, 7, 72, 72, 3, Geometry(transposed=True), F32),
+    (1, 4, 5, 8, 8, 7, Geometry(zero_padded=True), F32),  # a pass after the library's product
 ] + [(16, 32, 32, 256, 512, k, ZERO_PADDED, BF16) for k in (1, 3)] * GPU
 
 

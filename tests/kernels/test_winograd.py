@@ -4,13 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from support import GPU, error
-from tests.kernels.test_primitives import BF16, DILATED, fenced, widened
+from support import DEVICE, GPU, error
+from tests.kernels.test_primitives import BF16, DILATED, F16, fenced, widened
 from uffc_fast.kernels import toom_cook
-from uffc_fast.ops import backends
-from uffc_fast.ops.backends import winograd
+from uffc_fast.kernels.winograd import MOST_CHANNELS, TritonTransforms
+from uffc_fast.ops.backends import availability, counts
+from uffc_fast.ops.backends import kernels as kernel_primitives
+from uffc_fast.ops.backends.call import Call
 from uffc_fast.ops.backends.protocol import PLAIN, Epilogue, Geometry
 from uffc_fast.ops.backends.torch import TORCH
+from uffc_fast.ops.constants import constant
 
 only_triton = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 
@@ -18,10 +21,10 @@ only_triton = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 @pytest.fixture
 def kernels(backend, monkeypatch):
     """Triton's primitives, made to take Winograd's way at any size, a few tiles at a time."""
-    monkeypatch.setattr(winograd, "_LEAST_CHANNELS", 1)
-    monkeypatch.setattr(winograd, "_LEAST_POSITIONS", 1)
-    monkeypatch.setattr(winograd, "_RUN", 500 if GPU else 3)
-    found = backends.primitives(fenced(1, dtype=BF16), backend)
+    monkeypatch.setattr(kernel_primitives, "_LEAST_CHANNELS", 1)
+    monkeypatch.setattr(kernel_primitives, "_LEAST_POSITIONS", 1)
+    monkeypatch.setattr(TritonTransforms, "forward_run", 500 if GPU else 3)
+    found = availability.candidates(DEVICE)["triton-winograd"]
     monkeypatch.setattr(found._products, "gather_product", None)  # so that it cannot stand in
     return found
 
@@ -117,8 +120,51 @@ def test_the_dc_bin_of_a_bright_image_does_not_drown_the_other_tiles(kernels):
 
 @only_triton
 def test_the_largest_sum_does_not_overflow_and_zeros_stay_zeros(kernels):
-    x, grad, weight, _ = operands(1, 4, 4, toom_cook.MOST_CHANNELS, 1, False)
+    x, grad, weight, _ = operands(1, 4, 4, MOST_CHANNELS, 1, False)
     out = kernels.convolve(x.fill_(1), weight.fill_(1), None, Geometry())
-    assert error(out, torch.full(out.shape, 9.0 * toom_cook.MOST_CHANNELS)) < 2**-8
+    assert error(out, torch.full(out.shape, 9.0 * MOST_CHANNELS)) < 2**-8
     small = (x[..., :8].contiguous(), weight[:, :8], None, Geometry(), PLAIN)
     assert not any(g.any() for g in kernels.convolve_backward(grad.zero_(), *small)[:2])
+
+
+@only_triton
+def test_a_faint_image_beside_a_loud_one_keeps_its_digits(kernels):
+    x, grad, weight, _ = operands(2, 4, 4, 8, 8, False)
+    x[1] *= 1e-9
+    grad[0] *= 1e-3
+    args = (grad, x, weight, None, Geometry())
+    assert_as_good_as_stock(kernels, "convolve_backward", *args)
+    exact = TORCH.convolve(*map(widened, args[1:]))
+    ours, stock = (p.convolve(*args[1:]) for p in (kernels, TORCH))
+    assert error(1e9 * ours[1], 1e9 * exact[1]) <= 1.5 * error(1e9 * stock[1], 1e9 * exact[1])
+
+
+@only_triton
+def test_float16_takes_it_only_for_inference_and_transforms_those_weights_once(
+    kernels, monkeypatch
+):
+    x, _, weight, _ = operands(1, 5, 6, 16, 8, False)
+    x, weight = x.to(F16), weight.to(F16)
+    assert not kernels.has_kernel(Call.of("convolve", x, weight, None, Geometry()))
+    exact, weight = TORCH.convolve(*map(widened, (x, weight)), None, Geometry()), constant(weight)
+    first = kernels.convolve(x, weight, None, Geometry())
+    assert error(first, exact) < 2**-9  # half of bfloat16's rounding
+    monkeypatch.setattr(TritonTransforms, "weights", None)
+    assert torch.equal(kernels.convolve(x, weight, None, Geometry()), first)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "capability", "favoured"),
+    [
+        ((16, 32, 17, 384), 384, 86, True),
+        ((1, 32, 17, 384), 384, 86, False),  # the weights' transform outweighs the saving
+        ((16, 32, 32, 128), 512, 86, True),
+        ((16, 32, 32, 128), 512, 90, False),  # an H100 multiplies too fast
+    ],
+)
+def test_the_counts_choose(shape, outputs, capability, favoured):
+    x, weight = (
+        torch.empty(shape, device="meta"),
+        torch.empty(outputs, shape[3], 3, 3, device="meta"),
+    )
+    assert counts.favour_winograd(x, weight, Geometry(), capability) == favoured

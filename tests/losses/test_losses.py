@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import uffc_fast as uf
-from support import error, from_hub, picture, small_model, vectors
+from support import DEVICE, assert_all_close, error, from_hub, picture, small_model, vectors
 from uffc_fast.losses import adversarial, perceptual, pixels
 from uffc_fast.models.mae import normalise
 from uffc_fast.weights.models import discriminator_from
@@ -26,7 +26,7 @@ def test_gan_vectors():
         "adversarial": adversarial.generator_loss(fake_logits),
         "feature_matching": adversarial.feature_matching(fake_features, real_features, True),
         "l1_known": pixels.l1_known(fake, real, v["mask"]),
-        "r1": adversarial.r1(real_logits, real),
+        "r1": adversarial.r1(critic.logits_for_r1(real), real),
     }
     total = 10 * ours["adversarial"] + 100 * ours["feature_matching"] + 10 * ours["l1_known"]
     (grad,) = torch.autograd.grad(total, fake, retain_graph=True)
@@ -75,6 +75,26 @@ def test_self_perceptual_leaves_its_encoder_alone():
     assert y.grad.any() and all(p.grad is None for p in model.parameters())
     assert all(module.training for module in model.modules())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_self_perceptual_keeps_only_sign_bits_and_is_the_references(backend):
+    encoder = small_model(width=8).encoder.to(DEVICE).train()
+    for stage in encoder.stages:
+        for statistic in (stage.norm.running_mean, stage.norm.bias.data):
+            statistic.normal_(std=0.1)
+        stage.norm.running_var.uniform_(0.5, 2)
+    y, t = torch.rand(2, 2, 3, 24, 32, device=DEVICE)
+    results = {}
+    for name in ("reference", "torch", backend):
+        saved = []
+        keep = torch.autograd.graph.saved_tensors_hooks(
+            lambda x, saved=saved: saved.append(x) or x, lambda x: x
+        )
+        with uf.use_backend(name), keep:
+            loss = perceptual.self_perceptual(y.requires_grad_(), t, encoder)
+        results[name] = {"loss": loss, "grad": torch.autograd.grad(loss, y)[0]}
+        assert_all_close(results[name], results["reference"], 1e-5)
+    assert sum(x.is_floating_point() for x in saved) == 2  # the two differences
 
 
 def compare_with_timm(ours, theirs, backend="torch"):

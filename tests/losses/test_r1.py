@@ -18,7 +18,8 @@ LAYERS = 6
 
 
 def stock(critic, image):
-    return critic(image)[0]
+    with uf.use_backend("reference"):
+        return critic(image)[0]
 
 
 def penalise(logits_of, critic, image, autocast=None, scale=1.0):

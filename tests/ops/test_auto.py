@@ -19,11 +19,14 @@ ARGS = (torch.randn(1, 4, 4, 2), torch.float32, 1.0, False)
 
 
 class Candidate:
-    def __init__(self, cost, delta=lambda x: x):
-        self.cost, self.delta, self.calls = cost, delta, 0
+    def __init__(self, cost, delta=lambda x: x, favoured=False):
+        self.cost, self.delta, self.favoured, self.calls = cost, delta, favoured, 0
 
     def has_kernel(self, call):
         return call.name == "spectrum"
+
+    def is_favourite(self, call):
+        return self.favoured
 
     def spectrum(self, *args):
         self.calls += 1
@@ -132,6 +135,20 @@ def test_kernels_are_earned_by_work_and_not_by_waiting(make, monkeypatch):
     assert seconds_until_used() == pytest.approx(auto.LOAD_AFTER, abs=2)  # now it has a verdict
 
 
+@pytest.mark.parametrize(("delta", "serves"), [(lambda x: x, True), (lambda x: -x, False)])
+def test_the_favourite_of_the_counts_serves_until_there_is_a_verdict(make, delta, serves):
+    favourite, faster = Candidate(0.8, delta, favoured=True), Candidate(0.5)
+    workload = auto.Workload()
+    workload.seconds = auto.FAVOURITES_AFTER
+    chooser, verdicts = make(workload, other=faster, favourite=favourite)
+    for _ in range(3):
+        assert torch.equal(chooser.spectrum(*ARGS), TORCH.spectrum(*ARGS))
+    assert (favourite.calls, faster.calls) == (1 + 3 * serves, 0) and not verdicts.known
+    workload.seconds = auto.TRY_AFTER
+    chooser.spectrum(*ARGS)
+    assert faster.calls == 2 and [winner for winner, _ in verdicts.known.values()] == ["other"]
+
+
 def test_comparing_takes_little_memory(monkeypatch):
     monkeypatch.setattr(trial, "_PIECE", 1 << 10)
     x = torch.randn(1 << 18).bfloat16()
@@ -145,10 +162,25 @@ def candidates(backend):
     return {k: v for k, v in availability.candidates(DEVICE).items() if k.startswith(backend)}
 
 
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.skipif(GPU, reason="the counts depend on the card")
+@pytest.mark.parametrize(
+    ("batch", "kernel", "stride", "favourite"),
+    [(16, 3, 1, "winograd"), (16, 1, 1, "large"), (1, 7, 2, "library")],
+)
+def test_each_convolution_has_one_favourite(candidates, batch, kernel, stride, favourite):
+    x = torch.empty(batch, 32, 32, 128, dtype=torch.bfloat16)
+    call = Call.of(
+        "convolve", x, torch.empty(256, 128, kernel, kernel), None, Geometry(stride=stride)
+    )
+    found = [name for name, c in candidates.items() if c.has_kernel(call) and c.is_favourite(call)]
+    assert found == [f"triton-{favourite}"]
+
+
 def test_what_stays_with_cudnn_is_not_tried(candidates, tmp_path):
     verdicts = Verdicts(tmp_path / "v.json")
     chooser = auto.Auto(lambda: candidates, verdicts, tuning())
-    x, weight = torch.randn(1, 8, 8, 4, device=DEVICE), torch.randn(4, 4, 3, 3, device=DEVICE)
+    x, weight = torch.randn(1, 8, 8, 4, device=DEVICE), torch.randn(4, 4, 4, 4, device=DEVICE)
     chooser.convolve(x, weight, None, Geometry(transposed=True))
     assert not verdicts.known
 
@@ -168,7 +200,7 @@ def test_each_tiling_is_tried_and_only_the_winner_runs(candidates, backend, tmp_
     ((winner, why),) = verdicts.known.values()
     assert winner == f"{backend}-small" and f"{backend}-large disagreed" in why
     problem = candidates[winner]._problem(x, weight, Geometry())
-    assert isinstance(problem, Problem) and not problem.takes_large_tiles(10**6)
+    assert isinstance(problem, Problem) and problem.tiling == "small"
 
 
 def test_the_real_kernels_pass_their_trials(candidates, tmp_path, monkeypatch):

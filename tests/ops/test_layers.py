@@ -8,9 +8,11 @@ import uffc_fast as uf
 from support import assert_all_close, differentiate, error, vectors
 from uffc_fast import ops
 from uffc_fast.models.layers import ReflectConv2d
+from uffc_fast.ops.backends.cpu import CPU, tap_products
+from uffc_fast.ops.backends.cpu import primitives as cpu
 from uffc_fast.ops.backends.protocol import Geometry
-from uffc_fast.ops.backends.torch import CPU, convolution, cpu, cpu_convolution
-from uffc_fast.ops.frozen import input_gradient
+from uffc_fast.ops.backends.torch import convolution
+from uffc_fast.ops.penalty import input_gradient
 from uffc_fast.training.memory.tally import Tally
 
 
@@ -58,16 +60,9 @@ def test_mending_the_border(monkeypatch, size, outputs, kernel, stride):
     assert calls
 
 
-@pytest.mark.parametrize("size", [(32, 32), (35, 31)])
-def test_winograd(monkeypatch, size):
-    calls = spy(monkeypatch, cpu_convolution, "winograd")
-    compare(ReflectConv2d(128, 128, 3), torch.randn(2, 128, *size), 1e-5)
-    assert calls
-
-
 @pytest.mark.parametrize("stride", [1, 2])
 def test_tap_products(monkeypatch, stride):
-    calls = spy(monkeypatch, cpu_convolution, "tap_products")
+    calls = spy(monkeypatch, tap_products, "tap_products")
     compare(ReflectConv2d(128, 128, 3, stride), torch.randn(2, 128, 6, 7), 2**-7, torch.bfloat16)
     assert calls
 
@@ -88,9 +83,9 @@ def test_tap_products(monkeypatch, stride):
 def test_tap_products_in_bands(monkeypatch, outputs, kernel, geometry, band):
     operands = backward_operands((5, 11, 12, 5), outputs, kernel, geometry, torch.float64)
     expected = CPU.convolve_backward(*operands)
-    monkeypatch.setattr(cpu_convolution, "suits_tap_products", lambda *_: True)
-    monkeypatch.setattr(cpu_convolution, "_BAND", band)
-    calls = spy(monkeypatch, cpu_convolution, "tap_products")
+    monkeypatch.setattr(tap_products, "suits_tap_products", lambda *_: True)
+    monkeypatch.setattr(tap_products, "_BAND", band)
+    calls = spy(monkeypatch, tap_products, "tap_products")
     ours = CPU.convolve_backward(*operands)
     assert calls and error(ours[0], expected[0]) == 0 and error(ours[1], expected[1]) < 1e-12
 
@@ -117,7 +112,7 @@ def test_the_scratch_of_tap_products_does_not_grow_with_the_image(padding):
         x = torch.empty(2, 2 * side + 2 - 2 * padding, 2 * side + 2 - 2 * padding, 4)
         grad = torch.empty(2, side, side, 4)
         with Tally() as tally:
-            cpu_convolution.tap_products(grad, x, kernel, aten)
+            tap_products.tap_products(grad, x, kernel, aten)
         return tally.peak
 
     assert scratch(256) < 1.1 * scratch(64)
@@ -146,7 +141,7 @@ def test_tap_products_with_dilation_and_roll(monkeypatch):
         uf.UnbiasedFourierUnit(2, (5, 8)).double(),
         torch.randn(2, 3, 2, 5, 8).double(),
     )
-    monkeypatch.setattr(cpu_convolution, "suits_tap_products", lambda *_: True)
+    monkeypatch.setattr(tap_products, "suits_tap_products", lambda *_: True)
     monkeypatch.setattr(cpu, "_CACHED_ELEMENTS", 170)  # and two images at a time
     assert_all_close(
         differentiate(unit, x, grad, "torch"), differentiate(unit, x, grad, "reference"), 1e-10

@@ -10,7 +10,8 @@ from uffc_fast.models.blocks import FourierLayer
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.layers import ConvNormRelu, Upsample
 from uffc_fast.models.units import FourierUnit, UnbiasedFourierUnit
-from uffc_fast.ops.batchnorm import FoldedNorm, is_fusible_norm
+from uffc_fast.ops.batchnorm import FoldedNorm, folded, is_fusible_norm
+from uffc_fast.ops.constants import constant
 from uffc_fast.ops.convolution import geometry_of
 from uffc_fast.ops.dispatch import is_unmodified
 
@@ -38,16 +39,14 @@ def packed(model: Generator, dtype: torch.dtype) -> Generator:
     twin = copy.deepcopy(model, {id(p): p for p in model.parameters()}).eval()
 
     def fold(owner: nn.Module, name: str, offset: Tensor | None = None) -> Tensor:
-        norm = getattr(owner, name)
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        mean = norm.running_mean if offset is None else norm.running_mean - offset
-        setattr(owner, name, FoldedNorm((norm.bias - mean * scale).to(dtype)))
+        scale, bias = folded(getattr(owner, name), offset)
+        setattr(owner, name, FoldedNorm(bias.to(dtype)))
         return scale[:, None, None, None]
 
     def rescale(conv: nn.Module, scale: Tensor) -> None:
         assert isinstance(conv.weight, Tensor)
         out = torch.empty_like(conv.weight, dtype=dtype)
-        conv.weight = nn.Parameter(torch.mul(conv.weight, scale, out=out), requires_grad=False)
+        conv.weight = constant(torch.mul(conv.weight, scale, out=out))
 
     for module in list(twin.modules()):
         if isinstance(module, ConvNormRelu | FourierUnit):
@@ -63,5 +62,7 @@ def packed(model: Generator, dtype: torch.dtype) -> Generator:
         elif isinstance(module, UnbiasedFourierUnit):
             for name, weight in list(module.named_parameters()):
                 if weight.dim() == 4:
-                    setattr(module, name, nn.Parameter(weight.to(dtype), requires_grad=False))
+                    setattr(module, name, constant(weight.to(dtype, copy=True)))
+    head = twin.decoder.head
+    head.weight = constant(head.weight.to(dtype, copy=True))
     return twin

@@ -1,4 +1,4 @@
-"""Running a generator on one picture of any size."""
+"""Running a generator on pictures of any size."""
 
 import threading
 from typing import get_args
@@ -9,6 +9,7 @@ from torch import Tensor
 from uffc_fast.errors import InputError
 from uffc_fast.graphs import Graphed
 from uffc_fast.hardware import Precision, autocast, fastest_precision
+from uffc_fast.inference.guard import Complete, Guarded
 from uffc_fast.inference.packing import can_pack, packed
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.layers import evaluating
@@ -37,41 +38,70 @@ def choose_precision(model: Generator, device: torch.device, asked: str | None) 
     return asked
 
 
+def _gains_by_float16(like: Tensor) -> bool:
+    """Whether weights such as `like` are float32, on a card with tensor cores."""
+    return (
+        like.is_cuda and like.dtype == torch.float32 and fastest_precision(like.device) != "float32"
+    )
+
+
+class _InPrecision:
+    """`Generator.complete` in one precision, and on a card as a graph."""
+
+    def __init__(self, model: Generator, precision: str, pack: bool) -> None:
+        self._precision = precision
+        self.model = packed(model, getattr(torch, precision)) if pack else evaluating(model)
+        self._graph_lock = threading.Lock()  # a graph has one set of inputs and outputs
+        self._graphed = None
+        if next(model.parameters()).is_cuda and can_pack(model):  # a replay would call no hook
+            self._graphed = Graphed(self._complete, _GRAPH_PATIENCE)
+
+    def _complete(self, image: Tensor, mask: Tensor, _: None = None) -> Tensor:
+        with autocast(image.device, self._precision):
+            return self.model.complete(image, mask)
+
+    def __call__(self, image: Tensor, mask: Tensor) -> Tensor:
+        if self._graphed is None:
+            return self._complete(image, mask)
+        with self._graph_lock:
+            return self._graphed(image, mask)
+
+
 class Runner:
     """A `windows.Fill`."""
 
     def __init__(self, model: Generator, precision: str | None = None, pack: bool = False) -> None:
-        """With `pack` it runs a faster copy, which no longer follows `model`'s weights."""
-        self._like = next(model.parameters()).new_empty(0)
-        self.precision = choose_precision(model, self._like.device, precision)
-        self.model = evaluating(model)
-        if pack and can_pack(model):
-            self.model = packed(model, getattr(torch, self.precision))
-        self._graph_lock = threading.Lock()  # a graph has one set of inputs and outputs
-        self._graphed = None
-        if self._like.is_cuda and can_pack(model):  # a replay would call no hook
-            self._graphed = Graphed(self._complete, _GRAPH_PATIENCE)
+        """With `pack` it runs a faster copy, which no longer follows `model`'s weights.
 
-    def _complete(self, image: Tensor, mask: Tensor, _: None = None) -> Tensor:
-        with autocast(image.device, self.precision):
-            return self.model.complete(image, mask)
+        On a card that copy takes float16, under guard, unless it has been given a `precision` or
+        was trained in the card's bfloat16.
+        """
+        self._like = like = next(model.parameters()).new_empty(0)
+        self.precision = choose_precision(model, like.device, precision)
+        pack = pack and can_pack(model)
+        guarded = (
+            pack and precision is None and self.precision != "bfloat16" and _gains_by_float16(like)
+        )
+        if guarded:
+            self.precision = "float32"
+        plain = _InPrecision(model, self.precision, pack)
+        self.model = plain.model
+        self._complete: Complete = plain
+        if guarded:
+            self._complete = Guarded(plain, _InPrecision(model, "float16", pack))
 
     def __call__(self, image: Tensor, hole: Tensor) -> Tensor:
-        """Fill boolean `hole` [H, W] in `image` [3, H, W]; the result is float32, on the CPU.
+        """Fill boolean `hole` [H, W] in `image` [3, H, W], or a batch of each.
 
-        Raises `InputError` if the model's output is not finite.
+        The result is float32, on the CPU. Raises `InputError` if the model's output is not finite.
         """
         # The host only copies: its threads can take longer to wake than a card takes in all.
         device, dtype = self._like.device, self._like.dtype
-        padded = mirrored(image[None].to(device).to(dtype))
-        mask = mirrored(hole[None, None].to(device).to(dtype))
+        height, width = hole.shape[-2:]
+        padded = mirrored(image.to(device).to(dtype).reshape(-1, 3, height, width))
+        mask = mirrored(hole.to(device).to(dtype).reshape(-1, 1, height, width))
         with torch.no_grad(), torch.cuda.device(padded.device if padded.is_cuda else -1):
-            if self._graphed is None:
-                result = self._complete(padded, mask)
-            else:
-                with self._graph_lock:
-                    result = self._graphed(padded, mask)
-        result = result[0, :, : hole.shape[0], : hole.shape[1]].float()
+            result = self._complete(padded, mask)[:, :, :height, :width].float()
         if not result.isfinite().all():
             raise InputError(f"the model's output is not finite in {self.precision}")
-        return result.cpu()
+        return result.cpu().view(image.shape)

@@ -12,7 +12,7 @@ from uffc_fast.models.generator import Encoder
 from uffc_fast.models.mae import Mae, normalise
 from uffc_fast.models.resnet import FrozenResNet
 from uffc_fast.ops.dispatch import Context, first_order, uses_reference
-from uffc_fast.ops.tensors import accumulation_dtype
+from uffc_fast.ops.tensors import accumulation_dtype, compute_dtype
 
 
 class _MeanSquare(torch.autograd.Function):
@@ -63,6 +63,9 @@ def mae(y: Tensor, t: Tensor, network: Mae) -> Tensor:
 
 def self_perceptual(y: Tensor, t: Tensor, encoder: Encoder) -> Tensor:
     """With the encoder's stored BatchNorm statistics, and no gradient for its weights."""
+    if features := encoder.frozen(compute_dtype(y)):
+        with torch.autocast(y.device.type, enabled=False):
+            return _summed(features, y, t)
     frozen = {name: p.detach() for name, p in encoder.named_parameters()}
     no_hole = torch.zeros_like(t[:, :1])
     modes = {module: module.training for module in encoder.modules()}

@@ -7,6 +7,7 @@ from uffc_fast.models.config import STRIDE, ModelConfig
 from uffc_fast.models.layers import BatchNorm, ConvNormRelu, ReflectConv2d
 from uffc_fast.models.units import FourierUnit, UnbiasedFourierUnit
 from uffc_fast.ops import Activation
+from uffc_fast.ops.dispatch import is_unmodified, uses_reference
 
 
 def streams(config: ModelConfig) -> list[int]:
@@ -29,6 +30,15 @@ def _unit(channels: int, config: ModelConfig) -> nn.Module:
         adaclip=config.adaclip and config.adaclip_share,
         keep_layout=False,
     )
+
+
+def _plus_input(unit: nn.Module, x: Tensor) -> Tensor:
+    """x + unit(x). A unit that has been hooked or replaced is called."""
+    if not uses_reference():
+        for kind in (UnbiasedFourierUnit, FourierUnit):
+            if isinstance(unit, kind) and is_unmodified(unit, kind):
+                return unit.plus_input(x)
+    return x + unit(x)
 
 
 class FourierLayer(nn.Module):
@@ -58,7 +68,7 @@ class FourierLayer(nn.Module):
         new_local = ops.conv_norm_relu(
             global_, self.global_to_local, self.local_norm, local_residual, plus=to_local
         )
-        mixed = reduced + self.unit(reduced)
+        mixed = _plus_input(self.unit, reduced)
         new_global = ops.conv_norm_relu(
             mixed, self.expand, self.global_norm, global_residual, plus=to_global
         )

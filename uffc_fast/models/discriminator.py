@@ -1,11 +1,12 @@
 """LaMa's PatchGAN discriminator."""
 
 import itertools
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from uffc_fast.ops import penalised_convolve
+from uffc_fast.ops import conv_norm_leaky_relu, penalised_convolve
 
 
 class Discriminator(nn.Module):
@@ -26,7 +27,7 @@ class Discriminator(nn.Module):
         """The logits, and the five activations before them."""
         x, features = image.contiguous(memory_format=torch.channels_last), []
         for stage in self.children():
-            x = stage(x)
+            x = conv_norm_leaky_relu(x, cast(nn.Sequential, stage))
             features.append(x)
         return features[-1], features[:-1]
 

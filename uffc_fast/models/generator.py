@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from uffc_fast.models.mae import Mae
 from uffc_fast.models.padding import known_equal
 from uffc_fast.models.priors import FrozenMae, Priors
 from uffc_fast.ops import Activation
+from uffc_fast.ops.dispatch import is_unmodified
 
 Result = TypeVar("Result")
 
@@ -38,6 +39,27 @@ class Encoder(nn.Module):
         for stage, prior in itertools.zip_longest(self.stages, priors):
             previous, x = x, stage(x, prior)
         return ops.value(previous), ops.value(x)
+
+    def frozen(self, dtype: torch.dtype) -> Callable[[Tensor], tuple[Tensor, Tensor]] | None:
+        """`forward` for an image with no hole, in evaluation mode and with the weights held fixed.
+
+        It keeps only sign bits for the backward pass. It is None where the fast path cannot serve.
+        """
+        stages = cast(Sequence[ConvNormRelu], self.stages)
+        if not (
+            is_unmodified(self, Encoder) and all(is_unmodified(s, ConvNormRelu) for s in stages)
+        ):
+            return None
+        *early, last = [(stage.conv, stage.norm) for stage in stages]
+        to_quarter, to_eighth = ops.frozen_chain(early, dtype), ops.frozen_chain([last], dtype)
+        if to_quarter is None or to_eighth is None:
+            return None
+
+        def features(image: Tensor) -> tuple[Tensor, Tensor]:
+            quarter = to_quarter(torch.cat((image, torch.zeros_like(image[:, :1])), dim=1))
+            return quarter, to_eighth(quarter)
+
+        return features
 
 
 class Decoder(nn.Module):

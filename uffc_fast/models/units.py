@@ -110,6 +110,10 @@ class UnbiasedFourierUnit(nn.Module):
         out = ops.unbiased_unit(x, self.weights(), self.adaclip)
         return in_layout_of(x, out) if self.keep_layout else out
 
+    def plus_input(self, x: Tensor) -> Tensor:
+        """x + self(x), with no pass for the sum, and without calling any hook."""
+        return ops.unbiased_unit(x, self.weights(), self.adaclip, residual=True)
+
 
 class FourierUnit(nn.Module):
     """LaMa's unit in our generator; with `kernel` 3, the UFFC paper's inflated one."""
@@ -121,3 +125,7 @@ class FourierUnit(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.ffc_unit(x, self.conv, self.norm)
+
+    def plus_input(self, x: Tensor) -> Tensor:
+        """x + self(x), with no pass for the sum, and without calling any hook."""
+        return ops.ffc_unit(x, self.conv, self.norm, residual=True)

@@ -3,9 +3,9 @@
 from uffc_fast.ops.aggregate import aggregate
 from uffc_fast.ops.backends import use_backend
 from uffc_fast.ops.batchnorm import Activation, norm_relu, value
-from uffc_fast.ops.convolution import conv_norm_relu, convolve
+from uffc_fast.ops.convolution import conv_norm_leaky_relu, conv_norm_relu, convolve
 from uffc_fast.ops.ffc import ffc_unit
-from uffc_fast.ops.frozen import FrozenBlock, frozen_blocks, frozen_convolve
+from uffc_fast.ops.frozen import FrozenBlock, frozen_blocks, frozen_chain, frozen_convolve
 from uffc_fast.ops.penalty import penalised_convolve
 from uffc_fast.ops.recompute import recomputed
 from uffc_fast.ops.reference import UnitWeights
@@ -16,10 +16,12 @@ __all__ = [
     "FrozenBlock",
     "UnitWeights",
     "aggregate",
+    "conv_norm_leaky_relu",
     "conv_norm_relu",
     "convolve",
     "ffc_unit",
     "frozen_blocks",
+    "frozen_chain",
     "frozen_convolve",
     "norm_relu",
     "penalised_convolve",

@@ -65,18 +65,19 @@ class _NormRelu(torch.autograd.Function):
         residual: Tensor | None,
         stored: tuple[Tensor, Tensor] | None,
         eps: float,
+        leak: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         primitives = backends.primitives(x)
         if stored is None:
-            out, mean, var = primitives.batch_norm_relu(x, weight, bias, eps, residual)
+            out, mean, var = primitives.batch_norm_relu(x, weight, bias, eps, residual, leak)
         else:
             mean, var = stored
-            out = primitives.norm_relu(x, NormParams(weight, bias, mean, var, eps), residual)
+            out = primitives.norm_relu(x, NormParams(weight, bias, mean, var, eps, leak), residual)
         ctx.save_for_backward(x, weight, bias, mean, var)
         ctx.mark_non_differentiable(mean, var)
         ctx.set_materialize_grads(False)
         ctx.primitives = primitives
-        ctx.eps = eps
+        ctx.eps, ctx.leak = eps, leak
         ctx.batch_statistics = stored is None
         ctx.has_residual = residual is not None
         return out.detach(), mean, var
@@ -86,14 +87,24 @@ class _NormRelu(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         x, weight, bias, mean, var = ctx.saved_tensors
         grad_x, grad_weight, grad_bias = ctx.primitives.norm_relu_backward(
-            grad.contiguous(), x, NormParams(weight, bias, mean, var, ctx.eps), ctx.batch_statistics
+            grad.contiguous(),
+            x,
+            NormParams(weight, bias, mean, var, ctx.eps, ctx.leak),
+            ctx.batch_statistics,
         )
-        return grad_x, grad_weight, grad_bias, grad if ctx.has_residual else None, None, None
+        return grad_x, grad_weight, grad_bias, grad if ctx.has_residual else None, None, None, None
 
 
 def _running_statistics(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
     assert norm.running_mean is not None and norm.running_var is not None
     return norm.running_mean, norm.running_var
+
+
+def folded(norm: nn.BatchNorm2d, offset: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The scale and the bias that do to x what `norm`'s stored statistics do to x + `offset`."""
+    mean, var = _running_statistics(norm)
+    scale = norm.weight * (var + norm.eps).rsqrt()
+    return scale, norm.bias - (mean if offset is None else mean - offset) * scale
 
 
 @torch.no_grad()
@@ -128,7 +139,7 @@ def _fused(
 
     raw = nhwc(x)
     residual = None if residual is None else nhwc(residual.to(x.dtype))
-    out, mean, var = _NormRelu.apply(raw, weight, bias, residual, stored, eps)
+    out, mean, var = _NormRelu.apply(raw, weight, bias, residual, stored, eps, 0.0)
 
     if norm.training and norm.momentum:
         true_mean = mean if divisor == 1 else mean * divisor
@@ -139,6 +150,16 @@ def _fused(
         return Activation(nchw(out))
     settled = NormParams(weight.detach(), bias.detach(), mean, var, eps)
     return Activation(nchw(out), Origin(raw.detach(), settled))
+
+
+def batch_norm_leaky_relu(x: Tensor, norm: nn.BatchNorm2d, leak: float, offset: Tensor) -> Tensor:
+    """LeakyReLU(norm(x + offset)), for a `norm` that always takes the batch's statistics."""
+    dtype = accumulation_dtype(x.dtype)
+    bias = norm.bias + 0 * offset  # the batch mean cancels it: its gradient is zero
+    out, _, _ = _NormRelu.apply(
+        nhwc(x), norm.weight.to(dtype), bias.to(dtype), None, None, norm.eps, leak
+    )
+    return nchw(out)
 
 
 def norm_relu(

@@ -4,6 +4,8 @@ Stock PyTorch keeps a convolution's output, its ReLU and the padded copy of that
 first is kept: the next convolution rebuilds its input from it during the backward pass.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +15,7 @@ from uffc_fast.ops.batchnorm import (
     Activation,
     FoldedNorm,
     Origin,
+    batch_norm_leaky_relu,
     is_fusible_norm,
     norm_relu,
     value,
@@ -56,9 +59,9 @@ class _Convolve(torch.autograd.Function):
         if grad is None:
             return grad_alias, None, None, None, None
         weight, x, *norm = ctx.saved_tensors
-        if norm:
-            x = ctx.primitives.norm_relu(x, NormParams._make((*norm, ctx.eps)), residual=None)
         input_grad, weight_grad, addend_grad, *_ = ctx.needs_input_grad
+        if norm and weight_grad:  # or else only its shape is read
+            x = ctx.primitives.norm_relu(x, NormParams._make((*norm, ctx.eps, 0.0)), residual=None)
         grads = ctx.primitives.convolve_backward(
             grad.contiguous(),
             x,
@@ -171,3 +174,20 @@ def conv_norm_relu(
         return Activation(_folded(value(x), conv.weight, geometry, bias, plus, residual))
     out = _without_bias(x, conv.weight, geometry, plus)
     return norm_relu(out, norm, residual, offset=conv.bias, divisor=divisor)
+
+
+def conv_norm_leaky_relu(x: Tensor, stage: nn.Sequential) -> Tensor:
+    """stage(x). A convolution, a BatchNorm with no running statistics and a LeakyReLU are fused.
+
+    The convolution stays autograd's, since the discriminator is differentiated once for its input
+    and once for its weights, and a Function of ours could not tell which is wanted.
+    """
+    kinds = (nn.Conv2d, nn.BatchNorm2d, nn.LeakyReLU)
+    known = len(stage) == len(kinds) and all(map(is_unmodified, stage, kinds))
+    if uses_reference() or not (known and is_unmodified(stage, nn.Sequential)):
+        return stage(x)
+    conv, norm, activation = cast(tuple[nn.Conv2d, nn.BatchNorm2d, nn.LeakyReLU], tuple(stage))
+    if conv.bias is None or norm.track_running_stats or not norm.affine:
+        return stage(x)
+    out = conv._conv_forward(x, conv.weight, None)
+    return batch_norm_leaky_relu(out, norm, activation.negative_slope, offset=conv.bias)

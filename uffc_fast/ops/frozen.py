@@ -1,14 +1,16 @@
 """Frozen convolutions, whose input gradient needs one bit for each output and nothing else."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uffc_fast.ops import backends
 from uffc_fast.ops.backends.protocol import Epilogue, Geometry, Primitives
+from uffc_fast.ops.batchnorm import folded, is_fusible_norm
+from uffc_fast.ops.convolution import geometry_of
 from uffc_fast.ops.dispatch import Context, first_order, is_unmodified, needs_grad, uses_reference
 from uffc_fast.ops.tensors import nchw, nhwc
 
@@ -21,82 +23,86 @@ class FrozenBlock(NamedTuple):
     is_residual: bool = True  # or else nothing is added
 
 
+class _Conv(NamedTuple):
+    """A convolution as the primitives take it."""
+
+    weight: Tensor
+    bias: Tensor | None
+    geometry: Geometry
+
+
+class _Block(NamedTuple):
+    """A `FrozenBlock` of `_Conv`s."""
+
+    convs: Sequence[_Conv]
+    shortcut: _Conv | None = None
+    is_residual: bool = False
+
+
 class _Layer(NamedTuple):
     """What the backward pass knows of one convolution's input."""
 
-    size: Sequence[int]  # its height and width
+    shape: torch.Size
     signs: Tensor | None  # if it came from one of these ReLUs
 
 
-def input_gradient(grad: Tensor, weight: Tensor, conv: nn.Conv2d, size: Sequence[int]) -> Tensor:
-    """The gradient of a convolution's input, in operations that are themselves differentiable.
-
-    Args:
-        grad: the gradient of its output.
-        weight: its weight, in the type of `grad`.
-        conv: gives the geometry, which is square and zero-padded.
-        size: the height and width of the input.
-    """
-    side, stride, pad = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
-    reach = conv.dilation[0] * (side - 1) + 1
-    unread = [(length + 2 * pad - reach) % stride for length in size]
-    return F.conv_transpose2d(
-        grad, weight, stride=stride, padding=pad, output_padding=unread, dilation=conv.dilation
-    )
-
-
-def _geometry(conv: nn.Conv2d) -> Geometry:
-    return Geometry(dilation=conv.dilation[0], stride=conv.stride[0], zero_padded=True)
+def _zero_padded(conv: nn.Conv2d) -> _Conv:
+    geometry = Geometry(dilation=conv.dilation[0], stride=conv.stride[0], zero_padded=True)
+    return _Conv(conv.weight, conv.bias, geometry)
 
 
 def _is_fusible(conv: nn.Conv2d) -> bool:
-    pad = _geometry(conv).padding(conv.weight)
+    pad = _zero_padded(conv).geometry.padding(conv.weight)
     centred = conv.padding == (pad, pad) and conv.padding_mode == "zeros" and conv.groups == 1
     return centred and conv.out_channels % 8 == 0 and is_unmodified(conv, nn.Conv2d)
 
 
 def _forward(
-    primitives: Primitives, x: Tensor, blocks: Sequence[FrozenBlock], keep_signs: bool
+    primitives: Primitives, x: Tensor, blocks: Sequence[_Block], keep_signs: bool
 ) -> tuple[Tensor, list[_Layer]]:
     """The output and, with `keep_signs`, a `_Layer` for each convolution and for the output."""
-    layers = [_Layer(x.shape[1:3], signs=None)]
+    layers = [_Layer(x.shape, signs=None)]
     for block in blocks:
         skip = x if block.is_residual else None
         if (conv := block.shortcut) is not None:
-            skip = primitives.convolve(x, conv.weight, None, _geometry(conv), Epilogue(conv.bias))
+            skip = primitives.convolve(x, conv.weight, None, conv.geometry, Epilogue(conv.bias))
         for conv in block.convs:
             addend = skip if conv is block.convs[-1] else None
             epilogue = Epilogue(bias=conv.bias, addend=addend, relu=True)
             if keep_signs:
-                x, signs = primitives.convolve_with_signs(x, conv.weight, _geometry(conv), epilogue)
-                layers.append(_Layer(x.shape[1:3], signs))
+                x, signs = primitives.convolve_with_signs(x, conv.weight, conv.geometry, epilogue)
+                layers.append(_Layer(x.shape, signs))
             else:
-                x = primitives.convolve(x, conv.weight, None, _geometry(conv), epilogue)
+                x = primitives.convolve(x, conv.weight, None, conv.geometry, epilogue)
     return x, layers
 
 
 def _backward(
-    primitives: Primitives, grad: Tensor, conv: nn.Conv2d, layer: _Layer, addend: Tensor | None
+    primitives: Primitives, grad: Tensor, conv: _Conv, layer: _Layer, addend: Tensor | None
 ) -> Tensor:
     """The gradient of `conv`'s input plus `addend`, behind the ReLU that `layer` has signs of."""
-    if conv.stride == (1, 1):  # it is a convolution too, by the weights turned round
-        weight = conv.weight.transpose(0, 1)
-        weight = weight if conv.kernel_size == (1, 1) else weight.flip(2, 3)
-        epilogue = Epilogue(addend=addend, gate=layer.signs)
-        return primitives.convolve(grad, weight, None, _geometry(conv), epilogue)
-    grad = nhwc(input_gradient(nchw(grad), conv.weight, conv, layer.size))
-    if addend is not None:
-        grad += addend
-    return grad if layer.signs is None else primitives.gate(grad, layer.signs)
+    weight, _, geometry = conv
+    epilogue = Epilogue(addend=addend, gate=layer.signs)
+    if geometry.zero_padded and geometry.stride == 1:  # a convolution, by the weights turned round
+        turned = weight.transpose(0, 1)
+        turned = turned if weight.shape[-1] == 1 else turned.flip(2, 3)
+        return primitives.convolve(grad, turned, None, geometry, epilogue)
+    # Only its shape is read. The library would copy a broadcast one, unless it is padded first.
+    x = grad.new_empty(() if geometry.reflection(weight) else layer.shape).expand(layer.shape)
+    found = primitives.convolve_backward(
+        grad, x, weight, None, geometry, epilogue, weight_grad=False
+    )
+    assert found.x is not None
+    return found.x
 
 
 class _FrozenBlocks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, x: Tensor, blocks: Sequence[FrozenBlock]) -> Tensor:
+    def forward(ctx: Context, x: Tensor, blocks: Sequence[_Block]) -> Tensor:
         ctx.primitives = backends.primitives(x)
         ctx.blocks = blocks
         out, layers = _forward(ctx.primitives, x, blocks, keep_signs=True)
-        ctx.sizes = [layer.size for layer in layers]
+        ctx.shapes = [layer.shape for layer in layers]
         ctx.save_for_backward(*(layer.signs for layer in layers))
         return out.detach()
 
@@ -104,7 +110,7 @@ class _FrozenBlocks(torch.autograd.Function):
     @first_order
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
         primitives = ctx.primitives
-        layers = list(map(_Layer, ctx.sizes, ctx.saved_tensors))
+        layers = list(map(_Layer, ctx.shapes, ctx.saved_tensors))
         grad = primitives.gate(grad.contiguous(), layers.pop().signs)
         for block in reversed(ctx.blocks):
             grad_skip = grad if block.is_residual else None
@@ -117,6 +123,14 @@ class _FrozenBlocks(torch.autograd.Function):
                 grad_skip = _backward(primitives, grad_skip, block.shortcut, ungated, addend=None)
             grad = _backward(primitives, grad, first, layer, addend=grad_skip)
         return grad, None
+
+
+def _run(x: Tensor, blocks: Sequence[_Block]) -> Tensor:
+    image = nhwc(x.to(blocks[0].convs[0].weight.dtype))
+    if needs_grad(image):
+        return nchw(_FrozenBlocks.apply(image, blocks))
+    out, _ = _forward(backends.primitives(image), image, blocks, keep_signs=False)
+    return nchw(out)
 
 
 def frozen_convolve(
@@ -142,8 +156,30 @@ def frozen_blocks(x: Tensor, blocks: Sequence[FrozenBlock]) -> Tensor:
             for conv in block.convs:
                 x = frozen_convolve(x, conv, residual=skip if conv is block.convs[-1] else None)
         return x
-    image = nhwc(x.to(convs[0].weight.dtype))
-    if needs_grad(image):
-        return nchw(_FrozenBlocks.apply(image, blocks))
-    out, _ = _forward(backends.primitives(image), image, blocks, keep_signs=False)
-    return nchw(out)
+    plain = [
+        _Block(
+            [*map(_zero_padded, convs)], _zero_padded(shortcut) if shortcut else None, is_residual
+        )
+        for convs, shortcut, is_residual in blocks
+    ]
+    return _run(x, plain)
+
+
+@torch.no_grad()
+def frozen_chain(
+    layers: Sequence[tuple[nn.Conv2d, nn.BatchNorm2d]], dtype: torch.dtype
+) -> Callable[[Tensor], Tensor] | None:
+    """Each convolution, its BatchNorm's stored statistics and a ReLU, as they are now, in `dtype`.
+
+    No weight gets a gradient. It is None if the fast path cannot stand in for the `layers`.
+    """
+    convs = []
+    for conv, norm in layers:
+        geometry = None if uses_reference() else geometry_of(conv)
+        if geometry is None or geometry.transposed or not is_fusible_norm(norm):
+            return None
+        if conv.out_channels % 8 or not isinstance(norm, nn.BatchNorm2d):
+            return None
+        scale, bias = folded(norm, conv.bias)
+        convs.append(_Conv((conv.weight * scale[:, None, None, None]).to(dtype), bias, geometry))
+    return functools.partial(_run, blocks=[_Block(convs)])

@@ -6,13 +6,31 @@ input's gradient is a transposed convolution that autograd records like any othe
 pass is an ordinary convolution and an ordinary weight gradient.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uffc_fast.ops.dispatch import Context
-from uffc_fast.ops.frozen import input_gradient
 from uffc_fast.ops.tensors import compute_dtype
+
+
+def input_gradient(grad: Tensor, weight: Tensor, conv: nn.Conv2d, size: Sequence[int]) -> Tensor:
+    """The gradient of a convolution's input, in operations that are themselves differentiable.
+
+    Args:
+        grad: the gradient of its output.
+        weight: its weight, in the type of `grad`.
+        conv: gives the geometry, which is square and zero-padded.
+        size: the height and width of the input.
+    """
+    side, stride, pad = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
+    reach = conv.dilation[0] * (side - 1) + 1
+    unread = [(length + 2 * pad - reach) % stride for length in size]
+    return F.conv_transpose2d(
+        grad, weight, stride=stride, padding=pad, output_padding=unread, dilation=conv.dilation
+    )
 
 
 class _PathToInput(torch.autograd.Function):

@@ -16,6 +16,17 @@ def nchw(x: Tensor) -> Tensor:
     return x.permute(0, 3, 1, 2)
 
 
+def by_taps(weight: Tensor) -> Tensor:
+    """[N, K, k, k] as contiguous [N, k * k, K]."""
+    return nhwc(weight).flatten(1, 2)
+
+
+def from_taps(taps: Tensor) -> Tensor:
+    """The inverse of `by_taps`, as a view."""
+    side = math.isqrt(taps.shape[1])
+    return nchw(taps.unflatten(1, (side, side)))
+
+
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type for FFTs, statistics and sums of `dtype`: float32, unless it is wider."""
     return torch.float64 if dtype == torch.float64 else torch.float32

@@ -43,6 +43,7 @@ def _unit_forward(
     inverse_weight: Tensor | None,
     logit: Tensor,
     clip: bool,
+    residual: bool,
     dtype: torch.dtype,
     for_backward: bool,
 ) -> list[Tensor]:
@@ -56,7 +57,7 @@ def _unit_forward(
     if inverse_weight is not None:
         y = primitives.convolve(hidden, inverse_weight, position, _INVERSE)
     out, delta = primitives.skip_clip(
-        y, x, ranges if clip else None, logit, scale=divisor, keep_delta=for_backward
+        y, x, ranges if clip else None, logit, divisor, keep_delta=for_backward, residual=residual
     )
     return [out] if delta is None else [out, spectrum, hidden, delta]
 
@@ -73,6 +74,7 @@ def _unit_backward(
     inverse_weight: Tensor | None,
     logit: Tensor,
     clip: bool,
+    residual: bool,
 ) -> list[Tensor]:
     """The gradients of the tensors that `_unit_forward` was given, in its order."""
     primitives = backends.primitives(grad, backend)
@@ -99,7 +101,7 @@ def _unit_backward(
     for grad_weight in (first.weight, second.weight):
         if grad_weight is not None and divisor != 1:
             grad_weight.mul_(divisor)
-    grad_x = primitives.spectrum_and_skip_backward(first.x, grad, delta, sums, logit)
+    grad_x = primitives.spectrum_and_skip_backward(first.x, grad, delta, sums, logit, residual)
     _, logit_shares = sums.unbind(1)
     grad_logit = logit_shares.sum().to(logit.dtype)
     grads = (grad_x, first.position, first.weight, second.weight, grad_logit)
@@ -116,13 +118,14 @@ class _Unit(torch.autograd.Function):
         inverse_weight: Tensor | None,
         logit: Tensor,
         clip: bool,
+        residual: bool,
         dtype: torch.dtype,
     ) -> Tensor:
         ctx.backend = backends.current()
-        ctx.clip = clip
+        ctx.options = {"clip": clip, "residual": residual}
         weights = (position, range_weight, inverse_weight, logit)
         out, spectrum, hidden, delta = _unit_forward(
-            ctx.backend, x, *weights, clip=clip, dtype=dtype, for_backward=True
+            ctx.backend, x, *weights, **ctx.options, dtype=dtype, for_backward=True
         )
         ctx.save_for_backward(spectrum, hidden, delta, *weights)
         return out
@@ -132,12 +135,12 @@ class _Unit(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         spectrum, hidden, delta, *weights = ctx.saved_tensors
         grads = _unit_backward(
-            ctx.backend, grad.contiguous(), spectrum, hidden, delta, *weights, clip=ctx.clip
+            ctx.backend, grad.contiguous(), spectrum, hidden, delta, *weights, **ctx.options
         )
         remaining = iter(grads)
         grad_x = next(remaining)
         grad_weights = [None if weight is None else next(remaining) for weight in weights]
-        return grad_x, *grad_weights, None, None
+        return grad_x, *grad_weights, None, None, None
 
 
 def _check_shape(x: Tensor, channels: int) -> None:
@@ -159,8 +162,10 @@ def sized_for(x: Tensor, weights: UnitWeights) -> UnitWeights:
     return weights._replace(position=resample_position(weights.position, height, width))
 
 
-def unbiased_unit(x: Tensor, weights: UnitWeights, clip: float) -> Tensor:
+def unbiased_unit(x: Tensor, weights: UnitWeights, clip: float, residual: bool = False) -> Tensor:
     """The unit, from [B, C, H, W] to the same. `clip` is the share of AdaClip, from 0 to 1.
+
+    With `residual` it is `x` plus that.
 
     Raises:
         InputError: `x` is too small, or has not the weights' channels.
@@ -170,16 +175,18 @@ def unbiased_unit(x: Tensor, weights: UnitWeights, clip: float) -> Tensor:
         return x.clone()
     weights = sized_for(x, weights)
     if uses_reference(compiler_fuses=False):
-        return reference.unbiased_unit(x, weights, clip)
+        out = reference.unbiased_unit(x, weights, clip)
+        return x + out if residual else out
     if 0 < clip < 1:  # only while it is eased in, so the primitives need not know
-        return reference.adaclip(upcast(unbiased_unit(x, weights, 0)), x, clip).to(x.dtype)
+        out = reference.adaclip(upcast(unbiased_unit(x, weights, 0)), x, clip).to(x.dtype)
+        return x + out if residual else out
     clip = bool(clip)
     if weights.skip_logit is None:  # a skip whose share is 0
         weights = weights._replace(skip_logit=weights.range_weight.new_full((), -torch.inf))
     image, dtype = nhwc(x), compute_dtype(x)
     if needs_grad(image, *weights):
-        return nchw(_Unit.apply(image, *weights, clip, dtype))
+        return nchw(_Unit.apply(image, *weights, clip, residual, dtype))
     (out,) = _unit_forward(
-        backends.current(), image, *weights, clip=clip, dtype=dtype, for_backward=False
+        backends.current(), image, *weights, clip, residual, dtype, for_backward=False
     )
     return nchw(out)

@@ -18,9 +18,9 @@ from uffc_fast.ops.backends.verdicts import Verdicts
 
 _log = logging.getLogger("uffc_fast")
 
-# Seconds of work before kernels are loaded, which takes about two, and before new ones are compiled
-# and tried, which takes about forty.
-LOAD_AFTER, TRY_AFTER = 10.0, 120.0
+# Seconds of work before kernels are loaded, which takes about two; before one is compiled for each
+# kind of call; and before they all are compiled and tried, which takes about forty.
+LOAD_AFTER, FAVOURITES_AFTER, TRY_AFTER = 10.0, 40.0, 120.0
 _LONGEST_GAP = 1.0  # between two calls; the rest of a longer one is idleness
 
 
@@ -29,7 +29,8 @@ class Stage(enum.IntEnum):
 
     LIBRARY = 0  # use `torch` alone
     KNOWN = 1  # also use the kernels that won in earlier processes
-    TRIALS = 2  # also compile and try the others
+    FAVOURITES = 2  # where none has, try the one that the counts favour
+    TRIALS = 3  # there, try them all
 
 
 class Workload:
@@ -48,6 +49,8 @@ class Workload:
         self._last = now
         if self.tuning or self.seconds >= TRY_AFTER:
             return Stage.TRIALS
+        if self.seconds >= FAVOURITES_AFTER:
+            return Stage.FAVOURITES
         return Stage.KNOWN if self.seconds >= LOAD_AFTER else Stage.LIBRARY
 
 
@@ -56,6 +59,9 @@ class Candidate(Protocol):
 
     def has_kernel(self, call: Call) -> bool:
         """Whether it has code of its own for `call`."""
+
+    def is_favourite(self, call: Call) -> bool:
+        """Whether counts of arithmetic and traffic would choose it for `call`."""
 
 
 @functools.cache
@@ -83,6 +89,7 @@ class Auto(Router):
         self._verdicts = verdicts
         self._workload = workload
         self._chosen: dict[Hashable, object] = {}
+        self._favourites: dict[Hashable, object] = {}  # they serve until there is a verdict
         self._reported: set[Hashable] = set()
 
     def route(self, call: Call) -> Any:
@@ -93,7 +100,14 @@ class Auto(Router):
             choice = self._choose(call, _label(kind), stage)
             if choice is not None:
                 self._chosen[kind] = choice
-        return call.on(self._chosen.get(kind, TORCH))
+            elif stage == Stage.FAVOURITES and kind not in self._favourites:
+                winner = self._try(call, _label(kind), only_the_favourite=True)
+                if winner is not None:
+                    self._favourites[kind] = self._named(winner)
+        return call.on(self._chosen.get(kind) or self._favourites.get(kind, TORCH))
+
+    def _named(self, winner: str) -> object:
+        return TORCH if winner == "torch" else self._candidates().get(winner, TORCH)
 
     def _choose(self, call: Call, label: str, stage: Stage) -> object | None:
         """The back end for calls of this kind; None if a later call has to settle that."""
@@ -103,11 +117,13 @@ class Auto(Router):
             winner = tried
         else:
             return None
-        return TORCH if winner == "torch" else self._candidates().get(winner, TORCH)
+        return self._named(winner)
 
-    def _try(self, call: Call, label: str) -> str | None:
+    def _try(self, call: Call, label: str, only_the_favourite: bool = False) -> str | None:
         """The winner of a trial; None if the call's values would prove nothing."""
         kernels = {name: c for name, c in self._candidates().items() if c.has_kernel(call)}
+        if only_the_favourite:
+            kernels = dict([pair for pair in kernels.items() if pair[1].is_favourite(call)][:1])
         if not kernels:
             return "torch"
         try:
@@ -119,7 +135,8 @@ class Auto(Router):
         if outcome is None:
             return None
         self._report(call.name, label, outcome)
-        self._verdicts.record(label, outcome.winner, outcome.describe())
+        if not only_the_favourite:
+            self._verdicts.record(label, outcome.winner, outcome.describe())
         return outcome.winner
 
     def _report(self, primitive: str, label: str, outcome: Outcome) -> None:

@@ -49,6 +49,11 @@ class Call:
             return None
         return self.arguments["x"], self.arguments["weight"], self.arguments["geometry"]
 
+    @property
+    def is_backward(self) -> bool:
+        """Whether it computes gradients."""
+        return self.name.endswith("_backward")
+
     def kind(self) -> tuple[Hashable, ...]:
         """What selects a kernel's code, and the size to within a factor of four."""
         size_class = self.first.numel().bit_length() // 2

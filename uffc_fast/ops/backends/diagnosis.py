@@ -7,8 +7,9 @@ import torch
 
 from uffc_fast import __version__, cards
 from uffc_fast.hardware import describe, fastest_precision
-from uffc_fast.ops.backends.auto import TRY_AFTER
+from uffc_fast.ops.backends.auto import FAVOURITES_AFTER
 from uffc_fast.ops.backends.availability import why_unavailable
+from uffc_fast.ops.backends.cpu import passes
 from uffc_fast.ops.backends.selection import KERNEL_BACKENDS
 from uffc_fast.ops.backends.verdicts import Verdicts
 
@@ -29,6 +30,10 @@ def diagnose(device: torch.device) -> dict[str, str]:
     if fault := cards.fault():
         found["NVIDIA card"] = fault
     found |= dict.fromkeys(("reference", "torch"), "can run")
+    if device.type == "cpu":
+        found["CPU passes"] = (
+            "in use" if passes.module() else "not in use: they need AVX2, Linux, and g++ at install"
+        )
     reasons = {name: why_unavailable(name, device) for name in KERNEL_BACKENDS}
     found |= {name: f"cannot run: {why}" if why else "can run" for name, why in reasons.items()}
     if device.type != "cuda" or all(reasons.values()):
@@ -36,7 +41,7 @@ def diagnose(device: torch.device) -> dict[str, str]:
     verdicts = Verdicts.of(device)
     found["auto"] = (
         f"uses torch until a kernel has agreed with it and won, which is tried after "
-        f"{TRY_AFTER:.0f} s of work; {len(verdicts.known)} verdicts are in {verdicts.path}"
+        f"{FAVOURITES_AFTER:.0f} s of work; {len(verdicts.known)} verdicts are in {verdicts.path}"
     )
     return found | {
         kind: f"{winner} ({why})" for kind, (winner, why) in sorted(verdicts.known.items())

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from uffc_fast.kernels import batchnorm, fourier, operands, reflection
-from uffc_fast.kernels.epilogue import apply, apply_, new_signs
+from uffc_fast.kernels.epilogue import apply, apply_
 from uffc_fast.kernels.extension import ExtensionProducts
-from uffc_fast.kernels.problem import TILINGS, Problem, Products
+from uffc_fast.kernels.problem import TILINGS, Problem, Products, new_signs
 from uffc_fast.kernels.products import TritonProducts
-from uffc_fast.kernels.winograd import TritonTransforms
-from uffc_fast.ops.backends import winograd
+from uffc_fast.kernels.winograd import MOST_CHANNELS, TritonTransforms
+from uffc_fast.ops.backends import counts, winograd
 from uffc_fast.ops.backends.call import Call
 from uffc_fast.ops.backends.protocol import (
     CLIP_MARGIN,
@@ -25,12 +25,16 @@ from uffc_fast.ops.backends.protocol import (
     NormParams,
 )
 from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions
-from uffc_fast.ops.tensors import allows_tf32, nchw, nhwc
+from uffc_fast.ops.constants import derived, is_constant
+from uffc_fast.ops.tensors import allows_tf32, by_taps, from_taps
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 LIBRARY = "library"  # in place of a tiling: cuDNN multiplies, and only the passes are ours
 WINOGRAD = "winograd"  # likewise: cuBLAS multiplies, between our transforms
+HALF_SUMS = "half-sums"  # likewise: Triton's products of float16 are summed in float16
+_FAST_HALF_SUMS = (86, 89, 120)  # the GeForce architectures, on which that doubles the rate
+_LEAST_CHANNELS, _LEAST_POSITIONS = 128, 1024  # below which Winograd's way is not even tried
 _EMULATED_PROCESSORS = 8  # few, so that the tests' small images reach the large tiles
 
 
@@ -46,9 +50,13 @@ def _on_its_device(function: Function) -> Function:
     return cast(Function, guarded)
 
 
-def _by_taps(weight: Tensor) -> Tensor:
-    """[N, K, k, k] as contiguous [N, k * k, K]."""
-    return nhwc(weight).flatten(1, 2)
+def _packed(weight: Tensor, like: Tensor, problem: Problem) -> Tensor:
+    def pack() -> Tensor:
+        taps = by_taps(weight.transpose(0, 1) if problem.transposed else weight)
+        return operands.pack(taps, like, adjoint=False, tf32=problem.tf32)
+
+    is_a_copy = problem.tf32 or problem.transposed  # a view would keep its own weight alive
+    return derived(weight, (like.dtype, problem.tf32), pack) if is_a_copy else pack()
 
 
 def _processors(x: Tensor) -> int:
@@ -73,7 +81,7 @@ class _RoundTheLibrary(LibraryConvolutions):
 
 
 _CUDNN = _RoundTheLibrary()
-_TRANSFORMS = TritonTransforms()
+_WINOGRAD = winograd.Winograd(TritonTransforms())
 
 
 class KernelPrimitives:
@@ -82,8 +90,8 @@ class KernelPrimitives:
     Args:
         extension: the module built from csrc/, to serve the products; with None, Triton does.
         capability: the card's architecture, such as 86.
-        tiling: one of `TILINGS`, `LIBRARY` or `WINOGRAD`, for every product that can take it. With
-            None its size decides, and Triton's back end takes Winograd's way wherever that applies.
+        tiling: one of `TILINGS`, `LIBRARY`, `WINOGRAD` or `HALF_SUMS`, for every product that can
+            take it. With None the counts choose between the tiles, and Winograd's way.
     """
 
     spectrum = staticmethod(_on_its_device(fourier.spectrum))
@@ -98,15 +106,15 @@ class KernelPrimitives:
         self, extension: ModuleType | None, capability: int, tiling: str | None = None
     ) -> None:
         self._tiling = tiling
+        self._capability = capability
         self._products: Products = ExtensionProducts(extension) if extension else TritonProducts()
         self._product_types = {torch.bfloat16, torch.float16, torch.float32}
         if capability < 80:  # its tensor cores take only float16, and Triton does not use them
             self._product_types = {torch.float16} if extension else set()
         if tiling == LIBRARY:
             self._product_types = set()
-        self._may_use_winograd = (
-            extension is None and tiling in (None, WINOGRAD) and capability >= 80
-        )
+        if tiling == HALF_SUMS:
+            self._product_types = {torch.float16} if capability in _FAST_HALF_SUMS else set()
 
     def has_kernel(self, call: Call) -> bool:
         """Whether this variant is one to try for `call`. Only products differ between tilings."""
@@ -117,33 +125,62 @@ class KernelPrimitives:
             return geometry.reflection(weight) > 0 or not call.arguments["epilogue"].is_empty
         if self._tiling == WINOGRAD:
             return self._takes_winograd(*call.convolution)
-        return self._tiling is not None and self._problem(*call.convolution) is not None
+        return (
+            self._tiling is not None
+            and self._problem(*call.convolution, call.is_backward) is not None
+        )
+
+    def is_favourite(self, call: Call) -> bool:
+        """Whether this variant is the one that `triton` would be for `call`, by the counts."""
+        if call.convolution is None:
+            return self._tiling is None
+        by_counts = KernelPrimitives(None, self._capability)
+        if by_counts._takes_winograd(*call.convolution):
+            return self._tiling == WINOGRAD
+        if (problem := by_counts._problem(*call.convolution, call.is_backward)) is None:
+            return self._tiling == LIBRARY
+        x, weight, _ = call.convolution
+        outputs = weight.shape[problem.transposed]
+        return self._tiling == TritonProducts.best_tiling(problem, x.dtype, outputs, x.shape[-1])
 
     def _takes_winograd(self, x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-        """Its error is about that of bfloat16's own rounding, which is too much for float16."""
-        allowed = self._may_use_winograd and x.dtype == torch.bfloat16
-        return allowed and winograd.applies(x, weight, geometry)
+        """Its error is about that of bfloat16's own rounding, and three times that of float16's.
 
-    def _problem(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Problem | None:
-        """None for what stays with cuDNN, such as the stem, the head and the resampling."""
-        same_size = geometry.stride == 1 and not geometry.transposed
-        if not same_size or weight.shape[-1] > 3 or x.dtype not in self._product_types:
-            return None
-        zero_padded = geometry.zero_padded and weight.shape[-1] > 1
-        if zero_padded and not self._products.pads_with_zeros:
+        So float16 takes it only for inference, which can check a picture against float32.
+        """
+        bearable = x.dtype == torch.bfloat16 or (x.dtype == torch.float16 and is_constant(weight))
+        if not (bearable and winograd.applies(weight, geometry)):
+            return False
+        narrower, wider = sorted((x.shape[-1], len(weight)))
+        large = narrower >= _LEAST_CHANNELS and x.shape[:-1].numel() >= _LEAST_POSITIONS
+        if not large or wider > MOST_CHANNELS:
+            return False
+        if self._tiling is None:
+            return counts.favour_winograd(x, weight, geometry, self._capability)
+        return self._tiling == WINOGRAD
+
+    def _problem(
+        self, x: Tensor, weight: Tensor, geometry: Geometry, backward: bool = False
+    ) -> Problem | None:
+        """None for what stays with cuDNN: the stem, the head and the resampling's gradients."""
+        if weight.shape[-1] > 3 or x.dtype not in self._product_types:
             return None
         batch, height, width, _ = x.shape
-        return Problem(
+        problem = Problem(
             batch=batch,
             height=height,
             width=width,
             roll=geometry.roll(height),
             pad=geometry.padding(weight),
-            zero_padded=zero_padded,
+            zero_padded=geometry.zero_padded and weight.shape[-1] > 1,
+            stride=geometry.stride,
+            transposed=geometry.transposed,
             tf32=x.dtype == torch.float32 and allows_tf32(x),
             processors=_processors(x),
-            tiling=self._tiling,
+            tiling=self._tiling if self._tiling in TILINGS else None,
+            half_sums=self._tiling == HALF_SUMS,
         )
+        return problem if problem.is_plain or (self._products.is_general and not backward) else None
 
     @_on_its_device
     def skip_clip(
@@ -154,8 +191,11 @@ class KernelPrimitives:
         logit: Tensor,
         scale: float,
         keep_delta: bool,
+        residual: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        return fourier.skip_clip(y, x, ranges, logit, scale, keep_delta, margin=CLIP_MARGIN)
+        return fourier.skip_clip(
+            y, x, ranges, logit, scale, keep_delta, residual, margin=CLIP_MARGIN
+        )
 
     @_on_its_device
     def convolve(
@@ -166,34 +206,29 @@ class KernelPrimitives:
         geometry: Geometry,
         epilogue: Epilogue = PLAIN,
     ) -> Tensor:
+        if self._takes_winograd(x, weight, geometry):
+            return _WINOGRAD.convolve(x, weight, position, geometry, epilogue)
         if (problem := self._problem(x, weight, geometry)) is None:
             return _CUDNN.convolve(x, weight, position, geometry, epilogue)
-        taps = _by_taps(weight)
-        position = None if position is None else position.contiguous()
-        if self._takes_winograd(x, weight, geometry):
-            shared = None if position is None else operands.map_term(position, taps, problem)
-            return winograd.convolve(_TRANSFORMS, x, taps, geometry, epilogue, shared=shared)
-        packed = operands.pack(taps, like=x, adjoint=False)
+        packed = _packed(weight, x, problem)
         if position is None:
             return self._products.gather_product(x, packed, problem, epilogue)
         return self._products.gather_product(
-            x, packed, problem, epilogue, position=position, weight=taps
+            x, packed, problem, epilogue, position=position.contiguous(), weight=by_taps(weight)
         )
 
     @_on_its_device
     def convolve_with_signs(
         self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
     ) -> tuple[Tensor, Tensor]:
+        if self._takes_winograd(x, weight, geometry):
+            signs = new_signs(x, (*x.shape[:-1], len(weight)))
+            return _WINOGRAD.convolve(x, weight, None, geometry, epilogue, signs), signs
         if (problem := self._problem(x, weight, geometry)) is None:
             return _CUDNN.convolve_with_signs(x, weight, geometry, epilogue)
-        taps = _by_taps(weight)
-        signs = x.new_empty(problem.positions * len(weight) // 8, dtype=torch.uint8)
-        if self._takes_winograd(x, weight, geometry):
-            out = winograd.convolve(_TRANSFORMS, x, taps, geometry, epilogue, signs=signs)
-        else:
-            packed = operands.pack(taps, like=x, adjoint=False)
-            out = self._products.gather_product(x, packed, problem, epilogue, signs=signs)
-        return out, signs
+        packed = _packed(weight, x, problem)
+        signs = new_signs(x, (*problem.output_shape, len(packed)))
+        return self._products.gather_product(x, packed, problem, epilogue, signs=signs), signs
 
     @_on_its_device
     def convolve_backward(
@@ -207,44 +242,41 @@ class KernelPrimitives:
         input_grad: bool = True,
         weight_grad: bool = True,
     ) -> ConvolutionGrads:
-        problem = self._problem(x, weight, geometry)
-        if problem is None or problem.zero_padded:
-            return _CUDNN.convolve_backward(
-                grad, x, weight, position, geometry, epilogue, input_grad, weight_grad
-            )
-        taps = _by_taps(weight)
+        arguments = (grad, x, weight, position, geometry, epilogue, input_grad, weight_grad)
+        reflected = not geometry.zero_padded
+        if reflected and x.dtype == torch.bfloat16 and self._takes_winograd(x, weight, geometry):
+            return _WINOGRAD.convolve_backward(*arguments)
+        if (problem := self._problem(x, weight, geometry, backward=True)) is None:
+            return _CUDNN.convolve_backward(*arguments)
+        taps = by_taps(weight)
         position = None if position is None else position.contiguous()
-        grad_x = grad_taps = grad_position = None
-        if self._takes_winograd(x, weight, geometry):
-            grad_x, grad_taps, _ = winograd.convolve_backward(
-                _TRANSFORMS, grad, x, taps, geometry, epilogue, input_grad, weight_grad
+        extended, map_sums = operands.extend(grad, taps, position, problem)
+        grad_x = None
+        if input_grad:
+            packed = operands.pack(taps, like=x, adjoint=True, tf32=problem.tf32)
+            grad_x = self._products.gather_product(
+                extended, packed, problem, epilogue, adjoint=True
             )
-            if position is not None and grad_taps is not None:
-                map_sums = operands.map_sums(grad, taps, position, problem)
-                grad_position = operands.finish(None, map_sums, position, problem, grad_taps)
-        else:
-            extended, map_sums = operands.extend(grad, taps, position, problem)
-            if input_grad:
-                packed = operands.pack(taps, like=x, adjoint=True)
-                grad_x = self._products.gather_product(
-                    extended, packed, problem, epilogue, adjoint=True
-                )
-            del extended
-            if weight_grad:
-                partials = self._products.weight_product(grad, x, problem)
-                grad_taps = torch.empty_like(taps)
-                grad_position = operands.finish(partials, map_sums, position, problem, grad_taps)
-        if grad_taps is None:
+        del extended
+        if not weight_grad:
             return ConvolutionGrads(grad_x)
-        grad_weight = nchw(grad_taps.unflatten(1, weight.shape[2:]))
-        return ConvolutionGrads(grad_x, grad_weight, grad_position)
+        partials = self._products.weight_product(grad, x, problem)
+        grad_taps = torch.empty_like(taps)
+        grad_position = operands.finish(partials, map_sums, position, problem, grad_taps)
+        return ConvolutionGrads(grad_x, from_taps(grad_taps), grad_position)
 
     @_on_its_device
     def batch_norm_relu(
-        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        residual: Tensor | None,
+        leak: float = 0.0,
     ) -> tuple[Tensor, Tensor, Tensor]:
         mean, var = batchnorm.moments(x)
-        norm = NormParams(weight=weight, bias=bias, mean=mean, var=var, eps=eps)
+        norm = NormParams(weight=weight, bias=bias, mean=mean, var=var, eps=eps, leak=leak)
         return batchnorm.forward(x, norm, residual), mean, var
 
     @_on_its_device
@@ -255,7 +287,7 @@ class KernelPrimitives:
 def variants(extension: ModuleType | None, capability: int) -> dict[str, KernelPrimitives]:
     """`auto`'s candidates by name: the Triton kernels, and each kind and tiling of product."""
     found = {"triton": KernelPrimitives(None, capability)}
-    for way in (LIBRARY, WINOGRAD):
+    for way in (LIBRARY, WINOGRAD, HALF_SUMS):
         found[f"triton-{way}"] = KernelPrimitives(None, capability, way)
     for tiling in TILINGS:
         found[f"triton-{tiling}"] = KernelPrimitives(None, capability, tiling)

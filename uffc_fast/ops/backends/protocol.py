@@ -45,13 +45,14 @@ class Geometry(NamedTuple):
 
 
 class NormParams(NamedTuple):
-    """A BatchNorm whose statistics are known. `var` is the population variance."""
+    """A BatchNorm whose statistics are known, and its ReLU. `var` is the population variance."""
 
     weight: Tensor
     bias: Tensor
     mean: Tensor
     var: Tensor
     eps: float
+    leak: float = 0.0  # the ReLU's slope below zero
 
 
 class ConvolutionGrads(NamedTuple):
@@ -75,9 +76,15 @@ class Primitives(Protocol):
         """
 
     def image(
-        self, spectrum: Tensor, width: int, dtype: torch.dtype, scale: float, adjoint: bool = False
+        self,
+        spectrum: Tensor,
+        width: int,
+        dtype: torch.dtype,
+        scale: float,
+        adjoint: bool = False,
+        addend: Tensor | None = None,
     ) -> Tensor:
-        """`scale` times the inverse FFT of the Hermitian part of `spectrum`, in `dtype`.
+        """`scale` times the inverse FFT of `spectrum`'s Hermitian part, plus `addend`, in `dtype`.
 
         With `adjoint` it is the adjoint of `spectrum`: the columns that stand for a conjugate pair
         are halved.
@@ -96,6 +103,7 @@ class Primitives(Protocol):
         logit: Tensor,
         scale: float,
         keep_delta: bool,
+        residual: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """The end of the unit: the inverse FFT of `y`, the dynamic skip from `x`, and AdaClip.
 
@@ -105,11 +113,12 @@ class Primitives(Protocol):
             ranges: from `spectrum_and_range`; None leaves AdaClip out.
             logit: of the skip's share.
             keep_delta: whether a backward pass will follow.
+            residual: whether `x` is added to the output at the very end.
 
         Returns:
-            The output, and with `keep_delta` the *delta*: the output minus `x`, in `y`'s type, NaN
-            where it was clipped. That one tensor gives both the clip's gate and the logit's
-            gradient.
+            The output, and with `keep_delta` the *delta*: the unit's own output minus `x`, in `y`'s
+            type, NaN where it was clipped. That one tensor gives both the clip's gate and the
+            logit's gradient.
         """
 
     def skip_clip_backward(
@@ -123,9 +132,15 @@ class Primitives(Protocol):
         """
 
     def spectrum_and_skip_backward(
-        self, grad_spectrum: Tensor, grad: Tensor, delta: Tensor, sums: Tensor, logit: Tensor
+        self,
+        grad_spectrum: Tensor,
+        grad: Tensor,
+        delta: Tensor,
+        sums: Tensor,
+        logit: Tensor,
+        residual: bool = False,
     ) -> Tensor:
-        """The gradient of the unit's input: through the spectrum, the skip and the mean.
+        """The gradient of the unit's input: through the spectrum, skip, mean and any `residual`.
 
         `grad`, `delta` and `sums` are what `skip_clip_backward` took and returned.
         """
@@ -165,7 +180,13 @@ class Primitives(Protocol):
         """
 
     def batch_norm_relu(
-        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        residual: Tensor | None,
+        leak: float = 0.0,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`norm_relu` with the batch's own mean and variance, which it returns too."""
 

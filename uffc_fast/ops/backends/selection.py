@@ -7,14 +7,15 @@ from collections.abc import Hashable, Iterator
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from uffc_fast.errors import BackendError
 from uffc_fast.hardware import pick_device
 from uffc_fast.ops.backends import availability
 from uffc_fast.ops.backends.auto import Auto, Stage, Workload
+from uffc_fast.ops.backends.cpu import CPU
 from uffc_fast.ops.backends.protocol import Primitives
-from uffc_fast.ops.backends.torch import CPU, TORCH
+from uffc_fast.ops.backends.torch import TORCH
 from uffc_fast.ops.backends.verdicts import Verdicts
 
 BACKENDS = ("auto", "reference", "torch", "triton", "cuda")
@@ -117,4 +118,5 @@ def primitives(x: Tensor, name: str | None = None) -> Primitives:
         return _substitutes[type(x)]
     if name == "auto" and x.is_cuda and x.dtype != torch.float64:
         return _auto(x.device)
-    return CPU if x.is_cpu else TORCH
+    has_memory = type(x) in (Tensor, nn.Parameter)  # a compiler's stand-in has no address
+    return CPU if x.is_cpu and has_memory else TORCH

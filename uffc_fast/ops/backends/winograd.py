@@ -1,41 +1,57 @@
 """A 3x3 convolution and both its gradients in a quarter of the multiplications.
 
-Each is 36 plain matrix products, which the library takes, between two transforms. In float16 each
-operand is scaled by its largest magnitude, its *peak*, which stays on the device.
+Each is 36 plain matrix products, which a library takes, between two transforms. The transforms are
+Triton's on a card, and those of csrc/cpu on a CPU.
 """
 
-from typing import Protocol
+from collections.abc import Iterator
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from uffc_fast.kernels.toom_cook import MOST_CHANNELS, Peaks, Tiles
+from uffc_fast.kernels.toom_cook import Tiles
 from uffc_fast.ops.backends.protocol import ConvolutionGrads, Epilogue, Geometry
+from uffc_fast.ops.constants import derived
+from uffc_fast.ops.tensors import by_taps, from_taps
 
-# From these sizes the products save more than the transforms' traffic costs.
-_LEAST_CHANNELS, _LEAST_POSITIONS = 128, 2048
-_RUN = 2048  # tiles that a forward pass transforms at once, which bounds its scratch memory
+# Thirty-six matrices, in whatever form the transforms keep them.
+Operand = TypeVar("Operand")
+Sums = TypeVar("Sums")
 
 
-class Transforms(Protocol):
-    """The passes round the products. T counts tiles, K input channels and N output channels."""
+class Transforms(Protocol[Operand, Sums]):
+    """The products, and the passes round them.
 
-    def peak(self, x: Tensor) -> Tensor:
-        """The largest magnitude in `x`, as a scalar, if the transforms scale by it."""
+    T counts the tiles of a `run`, K input channels and N output channels. `taps` are weights as
+    contiguous [N, 9, K], or K + 1 with a position map.
+    """
 
-    def inputs(self, x: Tensor, peak: Tensor, tiles: Tiles, run: range) -> Tensor:
-        """[36, T, K], for the tiles in `run` of the image `x`."""
+    # The most tiles in a run, which bounds the scratch memory. With None it has them all.
+    forward_run: int | None
+    backward_run: int | None
+    keeps_weights: bool  # whether constant weights are better kept than transformed again
 
-    def gradients(self, grad: Tensor, peak: Tensor, tiles: Tiles) -> Tensor:
-        """[36, T, N], from the output's gradient."""
+    def weights(self, taps: Tensor, like: Tensor) -> Operand:
+        """[N, K], for an input such as `like`."""
 
-    def weights(self, weight: Tensor, peak: Tensor, like: Tensor) -> Tensor:
-        """[36, N, K] for an input such as `like`, from [N, 9, K] or K + 1."""
+    def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Operand:
+        """[T, K], from the image `x`."""
+
+    def gradients(self, grad: Tensor, tiles: Tiles, run: range) -> Operand:
+        """[T, N], from the output's gradient."""
+
+    def multiply(self, rows: Operand, weights: Operand, adjoint: bool) -> Sums:
+        """[T, N] from `inputs`, or for the `adjoint` [T, K] from `gradients`."""
+
+    def correlate(
+        self, gradients: Operand, x: Tensor, tiles: Tiles, run: range, so_far: Sums | None
+    ) -> Sums:
+        """[N, K]: the products of `gradients` with the same tiles of `x`, plus earlier runs'."""
 
     def outputs(
         self,
-        sums: Tensor,
-        peaks: Peaks,
+        sums: Sums,
         tiles: Tiles,
         run: range,
         shared: Tensor | None,
@@ -43,98 +59,111 @@ class Transforms(Protocol):
         out: Tensor,
         signs: Tensor | None,
     ) -> None:
-        """Write the tiles in `run` of `out` and of any `signs`, from [36, T, N]."""
+        """Write the tiles in `run` of `out` and of any `signs`. `shared` is from `map_term`."""
+
+    def spread(self, sums: Sums, tiles: Tiles, run: range, so_far: Tensor | None) -> Tensor:
+        """The overlapping tiles of an input's gradient, added up with earlier runs'."""
 
     def input_gradient(
-        self, sums: Tensor, peaks: Peaks, tiles: Tiles, epilogue: Epilogue
+        self, spread: Tensor, tiles: Tiles, epilogue: Epilogue, like: Tensor
     ) -> Tensor:
-        """The gradient of a reflect-padded input, from [36, T, K]."""
+        """The gradient of the reflect-padded input `like`. It may overwrite `spread`."""
 
-    def weight_gradient(self, sums: Tensor, peaks: Peaks, out: Tensor) -> None:
-        """Write the first K input channels of the [N, 9, K or K + 1] `out`, from [36, N, K]."""
+    def weight_gradient(self, sums: Sums, out: Tensor) -> None:
+        """Write the first K input channels of `out`, the gradient of the taps."""
+
+    def map_term(self, position: Tensor, taps: Tensor, tiles: Tiles) -> Tensor:
+        """float32 [H, W, N]: what the map `position` adds to every image."""
+
+    def map_gradient(
+        self, grad: Tensor, position: Tensor, taps: Tensor, tiles: Tiles, out: Tensor
+    ) -> Tensor:
+        """The gradient of `position`. It also writes the last input channel of the taps', `out`."""
 
 
-def applies(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    """Whether a convolution is a 3x3 one at stride 1, and large enough to gain."""
-    if weight.shape[-1] != 3 or geometry.stride != 1 or geometry.transposed:
-        return False
-    channels = (x.shape[-1], len(weight))
-    wide = min(channels) >= _LEAST_CHANNELS and max(channels) <= MOST_CHANNELS
-    return wide and x.numel() // x.shape[-1] >= _LEAST_POSITIONS
+def applies(weight: Tensor, geometry: Geometry) -> bool:
+    """Whether a convolution is a 3x3 one at stride 1."""
+    return weight.shape[2:] == (3, 3) and geometry.stride == 1 and not geometry.transposed
 
 
-def _tiles(x: Tensor, geometry: Geometry) -> Tiles:
+def tiles_of(x: Tensor, geometry: Geometry) -> Tiles:
+    """How the image `x` is cut."""
     batch, height, width, _ = x.shape
     return Tiles(
         batch, height, width, geometry.dilation, geometry.roll(height), geometry.zero_padded
     )
 
 
-def _multiply(a: Tensor, b: Tensor) -> Tensor:
-    with torch.autocast(a.device.type, enabled=False):
-        return torch.bmm(a, b)
+def _runs(tiles: Tiles, longest: int | None) -> Iterator[range]:
+    """As few as can be, of nearly equal lengths."""
+    total = len(tiles.every)
+    count = -(-total // (longest or total))
+    return (range(total * i // count, total * (i + 1) // count) for i in range(count))
 
 
-def _multiply_widely(a: Tensor, b: Tensor) -> Tensor:
-    """In float32, for a sum over all the tiles."""
-    if a.is_cuda:
-        return torch.bmm(a, b, out_dtype=torch.float32)
-    return _multiply(a.float(), b.float())
+class Winograd(Generic[Operand, Sums]):
+    """The convolution primitives, for the calls to which it `applies`."""
 
+    def __init__(self, transforms: Transforms[Operand, Sums]) -> None:
+        self._transforms = transforms
 
-def convolve(
-    transforms: Transforms,
-    x: Tensor,
-    taps: Tensor,
-    geometry: Geometry,
-    epilogue: Epilogue,
-    shared: Tensor | None = None,
-    signs: Tensor | None = None,
-) -> Tensor:
-    """The convolution of the image `x` by the first K input channels of `taps`.
+    def _weights(self, weight: Tensor, like: Tensor) -> Operand:
+        def transform() -> Operand:
+            return self._transforms.weights(by_taps(weight), like)
 
-    Args:
-        taps: the weights, as contiguous [N, 9, K] or K + 1.
-        shared: [H, W, N], added to every image before the `epilogue`.
-        signs: filled with the result's sign bits.
-    """
-    tiles = _tiles(x, geometry)
-    peaks = Peaks(transforms.peak(x), transforms.peak(taps))
-    weights = transforms.weights(taps, peaks.second, like=x)
-    out = x.new_empty(tiles.batch, tiles.height, tiles.width, len(taps))
-    for start in tiles.every[::_RUN]:
-        run = tiles.every[start : start + _RUN]
-        sums = _multiply(transforms.inputs(x, peaks.first, tiles, run), weights.mT)
-        transforms.outputs(sums, peaks, tiles, run, shared, epilogue, out, signs)
-    return out
+        return derived(weight, self, transform) if self._transforms.keeps_weights else transform()
 
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        position: Tensor | None,
+        geometry: Geometry,
+        epilogue: Epilogue,
+        signs: Tensor | None = None,
+    ) -> Tensor:
+        """`Primitives.convolve`. Any `signs` are filled with the result's sign bits."""
+        transforms, tiles = self._transforms, tiles_of(x, geometry)
+        weights = self._weights(weight, like=x)
+        shared = None if position is None else transforms.map_term(position, by_taps(weight), tiles)
+        out = x.new_empty(tiles.batch, tiles.height, tiles.width, len(weight))
+        for run in _runs(tiles, transforms.forward_run):
+            sums = transforms.multiply(transforms.inputs(x, tiles, run), weights, adjoint=False)
+            transforms.outputs(sums, tiles, run, shared, epilogue, out, signs)
+            del sums
+        return out
 
-def convolve_backward(
-    transforms: Transforms,
-    grad: Tensor,
-    x: Tensor,
-    taps: Tensor,
-    geometry: Geometry,
-    epilogue: Epilogue,
-    input_grad: bool,
-    weight_grad: bool,
-) -> ConvolutionGrads:
-    """The gradients of `convolve`'s `x` and `taps`, with reflect padding, from one transform.
-
-    A position map's channel of the latter is left unwritten.
-    """
-    tiles = _tiles(x, geometry)
-    grad_peak = transforms.peak(grad)
-    gradients = transforms.gradients(grad, grad_peak, tiles)
-    grad_x = grad_taps = None
-    if input_grad:
-        peaks = Peaks(grad_peak, transforms.peak(taps))
-        sums = _multiply(gradients, transforms.weights(taps, peaks.second, like=x))
-        grad_x = transforms.input_gradient(sums, peaks, tiles, epilogue)
-        del sums
-    if weight_grad:
-        peaks = Peaks(grad_peak, transforms.peak(x))
-        inputs = transforms.inputs(x, peaks.second, tiles, tiles.every)
-        grad_taps = torch.empty_like(taps)
-        transforms.weight_gradient(_multiply_widely(gradients.mT, inputs), peaks, out=grad_taps)
-    return ConvolutionGrads(grad_x, grad_taps)
+    def convolve_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        position: Tensor | None,
+        geometry: Geometry,
+        epilogue: Epilogue,
+        input_grad: bool,
+        weight_grad: bool,
+    ) -> ConvolutionGrads:
+        """`Primitives.convolve_backward` with reflect padding, from one transform of `grad`."""
+        transforms, tiles = self._transforms, tiles_of(x, geometry)
+        weights = self._weights(weight, like=x) if input_grad else None
+        grad_x = products = None
+        for run in _runs(tiles, transforms.backward_run):
+            gradients = transforms.gradients(grad, tiles, run)
+            if weight_grad:
+                products = transforms.correlate(gradients, x, tiles, run, products)
+            if weights is not None:
+                sums = transforms.multiply(gradients, weights, adjoint=True)
+                grad_x = transforms.spread(sums, tiles, run, grad_x)
+                del sums
+            del gradients
+        if grad_x is not None:
+            grad_x = transforms.input_gradient(grad_x, tiles, epilogue, like=x)
+        if products is None:
+            return ConvolutionGrads(grad_x)
+        taps = by_taps(weight)
+        grad_taps, grad_position = torch.empty_like(taps), None
+        transforms.weight_gradient(products, out=grad_taps)
+        if position is not None:
+            grad_position = transforms.map_gradient(grad, position, taps, tiles, out=grad_taps)
+        return ConvolutionGrads(grad_x, from_taps(grad_taps), grad_position)

@@ -1,7 +1,5 @@
 """The primitives from PyTorch's own operations."""
 
-from uffc_fast.ops.backends.torch.cpu import CpuPrimitives
 from uffc_fast.ops.backends.torch.primitives import TorchPrimitives
 
 TORCH = TorchPrimitives()  # for any device
-CPU = CpuPrimitives()

@@ -1,5 +1,6 @@
 """Convolutions from library calls, in channels-last."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from uffc_fast.ops.backends.protocol import PLAIN, ConvolutionGrads, Epilogue, G
 from uffc_fast.ops.backends.torch import padding
 from uffc_fast.ops.backends.torch import position as position_map
 from uffc_fast.ops.backends.torch.epilogue import apply_, pack_signs
+from uffc_fast.ops.constants import derived
 from uffc_fast.ops.tensors import nchw, nhwc
 
 _LARGE = 1 << 22  # elements, from which a padded copy costs more than mending the border
@@ -40,7 +42,7 @@ def _grouping(weight: Tensor, x: Tensor, geometry: Geometry) -> int:
 
 def _spread(weight: Tensor, group: int) -> Tensor:
     """[N, K, k, k] -> [group * N, K, k, k + group - 1]: copy i is shifted right by i."""
-    return torch.cat([F.pad(weight, (i, group - 1 - i)) for i in range(group)])
+    return nchw(nhwc(torch.cat([F.pad(weight, (i, group - 1 - i)) for i in range(group)])))
 
 
 def _spread_backward(grad: Tensor, group: int) -> Tensor:
@@ -52,7 +54,7 @@ def _spread_backward(grad: Tensor, group: int) -> Tensor:
 def _library_weight(weight: Tensor, x: Tensor, geometry: Geometry, group: int) -> Tensor:
     """Channels-last, in the type of `x`, and without the position map's channel."""
     if group > 1:
-        weight = _spread(weight, group)
+        weight = derived(weight, group, functools.partial(_spread, weight, group))
     if not geometry.transposed:
         weight = weight[:, : x.shape[-1]]
     return nchw(nhwc(weight.to(x.dtype)))

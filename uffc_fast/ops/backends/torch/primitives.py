@@ -10,7 +10,7 @@ from uffc_fast.ops.backends.protocol import CLIP_MARGIN, NormParams
 from uffc_fast.ops.backends.torch import fourier
 from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions
 from uffc_fast.ops.backends.torch.epilogue import gated, relu_backward
-from uffc_fast.ops.tensors import nchw, nhwc, upcast
+from uffc_fast.ops.tensors import accumulation_dtype, nchw, nhwc, upcast
 
 
 def _per_image(values: Tensor) -> Tensor:
@@ -35,8 +35,8 @@ def _nan_where_nonzero(x: Tensor) -> Tensor:
     return x.mul_(largest).mul_(largest).mul_(0)
 
 
-def _relu_add(x: Tensor, residual: Tensor | None) -> Tensor:
-    out = nhwc(x).relu_()
+def _relu_add(x: Tensor, residual: Tensor | None, leak: float) -> Tensor:
+    out = F.leaky_relu_(nhwc(x), leak) if leak else nhwc(x).relu_()
     return out if residual is None else out.add_(residual)
 
 
@@ -49,15 +49,22 @@ class TorchPrimitives(LibraryConvolutions):
         return fourier.forward(x, scale, adjoint).to(dtype)
 
     def image(
-        self, spectrum: Tensor, width: int, dtype: torch.dtype, scale: float, adjoint: bool = False
+        self,
+        spectrum: Tensor,
+        width: int,
+        dtype: torch.dtype,
+        scale: float,
+        adjoint: bool = False,
+        addend: Tensor | None = None,
     ) -> Tensor:
-        return fourier.inverse(spectrum, width, scale, adjoint).to(dtype)
+        out = fourier.inverse(spectrum, width, scale, adjoint)
+        return (out if addend is None else out.add_(addend)).to(dtype)
 
     def spectrum_and_range(
         self, x: Tensor, dtype: torch.dtype, scale: float
     ) -> tuple[Tensor, Tensor]:
         x = upcast(x)
-        spectrum = fourier.forward(x, scale)
+        spectrum = self.spectrum(x, x.dtype, scale)
         mean = fourier.dc_bins(spectrum).mean(1) / (scale * _root_of_area(x))
         pixels = x.flatten(1)
         return spectrum.to(dtype), torch.stack((mean, pixels.amin(1), pixels.amax(1)), dim=1)
@@ -70,8 +77,9 @@ class TorchPrimitives(LibraryConvolutions):
         logit: Tensor,
         scale: float,
         keep_delta: bool,
+        residual: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        delta = fourier.inverse(y, width=x.shape[2], scale=scale)
+        delta = self.image(y, x.shape[2], accumulation_dtype(y.dtype), scale)
         image = x.to(delta.dtype)
         delta -= image
         if ranges is not None:
@@ -86,6 +94,8 @@ class TorchPrimitives(LibraryConvolutions):
             out.clamp_max_(_per_image(maximum + CLIP_MARGIN))
             if keep_delta:
                 delta += _nan_where_nonzero(unclipped.sub_(out))
+        if residual:
+            out += image
         return out.to(x.dtype), delta.to(y.dtype) if keep_delta else None
 
     def skip_clip_backward(
@@ -93,7 +103,7 @@ class TorchPrimitives(LibraryConvolutions):
     ) -> tuple[Tensor, Tensor]:
         passed = _where_unclipped(grad, delta)
         logit = logit.to(passed.dtype)
-        grad_y = fourier.forward(passed, adjoint=True)
+        grad_y = self.spectrum(passed, passed.dtype, scale=1, adjoint=True)
         dc = fourier.dc_bins(grad_y)
         mean_dc = dc.mean(1) * clip
         dc -= mean_dc[:, None]
@@ -102,9 +112,16 @@ class TorchPrimitives(LibraryConvolutions):
         return grad_y.mul_(torch.sigmoid(-logit)).to(delta.dtype), sums
 
     def spectrum_and_skip_backward(
-        self, grad_spectrum: Tensor, grad: Tensor, delta: Tensor, sums: Tensor, logit: Tensor
+        self,
+        grad_spectrum: Tensor,
+        grad: Tensor,
+        delta: Tensor,
+        sums: Tensor,
+        logit: Tensor,
+        residual: bool = False,
     ) -> Tensor:
-        out = fourier.inverse(grad_spectrum, width=grad.shape[2], adjoint=True)
+        wide, addend = accumulation_dtype(grad.dtype), grad if residual else None
+        out = self.image(grad_spectrum, grad.shape[2], wide, scale=1, adjoint=True, addend=addend)
         logit = logit.to(out.dtype)
         mean, _ = sums.unbind(1)
         out.addcmul_(_where_unclipped(grad, delta), torch.sigmoid(logit))
@@ -112,23 +129,33 @@ class TorchPrimitives(LibraryConvolutions):
         return out.to(grad.dtype)
 
     def batch_norm_relu(
-        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        residual: Tensor | None,
+        leak: float = 0.0,
     ) -> tuple[Tensor, Tensor, Tensor]:
         out, mean, invstd = torch.native_batch_norm(
             nchw(x), weight, bias, None, None, training=True, momentum=0, eps=eps
         )
         var = invstd.pow(-2).sub_(eps).clamp_min_(0)
-        return _relu_add(out, residual), mean, var
+        return _relu_add(out, residual, leak), mean, var
 
     def norm_relu(self, x: Tensor, norm: NormParams, residual: Tensor | None) -> Tensor:
         out = F.batch_norm(nchw(x), norm.mean, norm.var, norm.weight, norm.bias, eps=norm.eps)
-        return _relu_add(out, residual)
+        return _relu_add(out, residual, norm.leak)
 
     def norm_relu_backward(
         self, grad: Tensor, x: Tensor, norm: NormParams, batch_statistics: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         activation = self.norm_relu(x, norm, None)
-        behind_relu = relu_backward(grad, activation, out=activation)
+        if norm.leak:
+            leaky_backward = torch.ops.aten.leaky_relu_backward.grad_input
+            behind_relu = leaky_backward(grad, activation, norm.leak, True, grad_input=activation)
+        else:
+            behind_relu = relu_backward(grad, activation, out=activation)
         grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
             nchw(behind_relu),
             nchw(x),

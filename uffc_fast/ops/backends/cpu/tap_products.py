@@ -1,4 +1,4 @@
-"""Two cases in which other library calls beat the CPU's own convolution."""
+"""A weight gradient as matrix products, where those beat the CPU's own convolution."""
 
 import itertools
 
@@ -7,19 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uffc_fast.ops.backends.torch.convolution import AtenGeometry
-from uffc_fast.ops.tensors import accumulation_dtype, nchw, nhwc
-
-# Winograd's F(4, 3), from Lavin and Gray (CVPR 2016).
-_INPUT = [
-    [4, 0, -5, 0, 1, 0],
-    [0, -4, -4, 1, 1, 0],
-    [0, 4, -4, -1, 1, 0],
-    [0, -2, -1, 2, 1, 0],
-    [0, 2, -1, -2, 1, 0],
-    [0, 4, 0, -5, 0, 1],
-]
-_FILTER = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # over 24
-_WINOGRAD_POSITIONS = 2048  # outputs, from which the transforms are repaid
+from uffc_fast.ops.tensors import accumulation_dtype
 
 _BAND = 4096  # positions in one of `tap_products`' matrix products
 _UNCACHED = 1 << 18  # elements, from which an image no longer stays in a core's own caches
@@ -28,55 +16,6 @@ _UNCACHED = 1 << 18  # elements, from which an image no longer stays in a core's
 def _is_wide_3x3(kernel: Tensor, aten: AtenGeometry) -> bool:
     outputs, inputs, _, side = kernel.shape
     return side == 3 and not aten.transposed and min(outputs, inputs) >= 128
-
-
-def suits_winograd(padded: Tensor, kernel: Tensor, aten: AtenGeometry) -> bool:
-    """Whether `winograd` is faster and as exact. Half precision would not bear its rounding."""
-    batch, height, width, _ = padded.shape
-    large = batch * (height - 2) * (width - 2) >= _WINOGRAD_POSITIONS
-    dense = aten == AtenGeometry(stride=(1, 1))
-    return padded.dtype == torch.float32 and dense and large and _is_wide_3x3(kernel, aten)
-
-
-def _winograd_inputs(padded: Tensor) -> Tensor:
-    """[6, B, tiles, W, C], from an image of 4 * tiles + 2 rows."""
-    batch, height, width, channels = padded.shape
-    tiles, line = height // 4, width * channels
-    transformed = padded.new_empty(6, batch, tiles, line)
-    matrix = padded.new_tensor(_INPUT).expand(tiles, 6, 6)
-    for image, out in zip(padded, transformed.unbind(1), strict=True):
-        overlapping = image.as_strided((tiles, 6, line), (4 * line, line, 1))
-        torch.bmm(matrix, overlapping, out=out.transpose(0, 1))
-    return transformed.unflatten(3, (width, channels))
-
-
-def _winograd_outputs(products: list[Tensor]) -> Tensor:
-    """[B, 4 * tiles, W, N], from six [B, tiles, W, N], which it overwrites."""
-    at_0, at_1, at_minus_1, at_2, at_minus_2, at_infinity = products
-    even_1, even_2 = at_1 + at_minus_1, at_2 + at_minus_2
-    odd_1, odd_2 = at_1.sub_(at_minus_1), at_2.sub_(at_minus_2)
-    batch, tiles, width, outputs = at_0.shape
-    out = at_0.new_empty(batch, tiles, 4, width, outputs)
-    torch.add(at_0.add_(even_1), even_2, out=out[:, :, 0])
-    torch.add(odd_1, odd_2, alpha=2, out=out[:, :, 1])
-    torch.add(even_1, even_2, alpha=4, out=out[:, :, 2])
-    torch.add(at_infinity.add_(odd_1), odd_2, alpha=8, out=out[:, :, 3])
-    return out.flatten(1, 2)
-
-
-def winograd(padded: Tensor, kernel: Tensor) -> Tensor:
-    """A 3x3 convolution in half the multiplications: four rows from six 1x3 convolutions."""
-    _, padded_height, _, channels = padded.shape
-    height = padded_height - 2
-    if spare := -height % 4:
-        padded = F.pad(padded, (0, 0, 0, 0, 0, spare))
-    kernel_rows = kernel.permute(2, 0, 3, 1).reshape(3, -1)
-    filters = padded.new_tensor(_FILTER) / 24 @ kernel_rows
-    products = [
-        nhwc(F.conv2d(nchw(rows), nchw(row_filter.view(-1, 1, 3, channels))))
-        for rows, row_filter in zip(_winograd_inputs(padded), filters, strict=True)
-    ]
-    return _winograd_outputs(products)[:, :height].contiguous()
 
 
 def suits_tap_products(grad: Tensor, x: Tensor, kernel: Tensor, aten: AtenGeometry) -> bool:

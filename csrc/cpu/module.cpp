@@ -1,0 +1,50 @@
+// The CPU's passes as a Python module. It is built once for each width of vector, under the name
+// UFFC_MODULE. Every count of channels is a multiple of 16.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <string>
+
+#include "fourier.h"
+#include "winograd.h"
+
+namespace py = pybind11;
+
+namespace uffc {
+namespace {
+
+using WithoutTheGil = py::call_guard<py::gil_scoped_release>;
+
+void finish(Image x, int64_t pixels, int channels, Destination to, int threads) {
+#pragma omp parallel for num_threads(threads) firstprivate(x, to)
+  for (int64_t pixel = 0; pixel < pixels; ++pixel)
+    for (int c = 0; c < channels; c += kLanes) to.store(pixel, c, x.load(pixel, c));
+}
+
+template <int Side>
+void define_transforms(py::module_& module) {
+  using Covered = decltype(Run<Side>::rows);
+  py::class_<Run<Side>>(module, ("Run" + std::to_string(Side)).c_str(), py::module_local())
+      .def(py::init<int64_t, int64_t, int, int, int, Covered, Covered>());
+  module.def("to_points", to_points<Side>, WithoutTheGil());
+  if constexpr (Side < 6) module.def("from_points", from_points<Side>, WithoutTheGil());
+}
+
+}  // namespace
+}  // namespace uffc
+
+PYBIND11_MODULE(UFFC_MODULE, module) {
+  using namespace uffc;
+  py::class_<Image>(module, "Image", py::module_local()).def(py::init<uintptr_t, bool, int64_t>());
+  py::class_<Destination>(module, "Destination", py::module_local())
+      .def(py::init<Image, Image, Image, bool, Image, Image, uintptr_t, uintptr_t>());
+  py::class_<Planes>(module, "Planes", py::module_local())
+      .def(py::init<int, int, int, int, float, float, uintptr_t>());
+  module.def("to_spectrum", to_spectrum, WithoutTheGil());
+  module.def("from_spectrum", from_spectrum, WithoutTheGil());
+  define_transforms<3>(module);
+  define_transforms<4>(module);
+  define_transforms<6>(module);
+  module.def("add_from_points", add_from_points, WithoutTheGil());
+  module.def("finish", finish, WithoutTheGil());
+}

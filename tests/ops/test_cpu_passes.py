@@ -1,0 +1,128 @@
+"""The C++ passes, for each width of vector, against the library's primitives in float64."""
+
+import copy
+
+import pytest
+import torch
+
+import uffc_fast as uf
+from support import assert_all_close, differentiate, error
+from tests.kernels.test_primitives import BF16, DILATED, F32, TOLERANCE, ZERO_PADDED, widened
+from uffc_fast.models.units import FourierUnit
+from uffc_fast.ops.backends.cpu import CPU, passes, primitives
+from uffc_fast.ops.backends.cpu.transforms import CpuTransforms
+from uffc_fast.ops.backends.protocol import Epilogue, Geometry
+from uffc_fast.ops.backends.torch import TORCH
+
+_RUNNABLE = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2"]}
+
+
+@pytest.fixture(autouse=True, params=_RUNNABLE.get(torch.backends.cpu.get_cpu_capability(), []))
+def _each_build(request, monkeypatch):
+    """On three threads, with Winograd's way at any size, a few tiles at a time."""
+    built = passes._built(request.param)
+    if built is None:
+        pytest.skip("the CPU's passes are not built")
+    monkeypatch.setattr(passes, "module", lambda: built)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(primitives, "_LEAST_CHANNELS", 1)
+    monkeypatch.setattr(primitives, "_LEAST_TILES", 1)
+    monkeypatch.setattr(CpuTransforms, "forward_run", 5)
+    monkeypatch.setattr(CpuTransforms, "backward_run", 5)
+    torch.use_deterministic_algorithms(True)  # so that an element that is never written is NaN
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def fenced(*shape, dtype=F32):
+    """Random values with NaN on both sides, so that a stray read shows."""
+    storage = torch.full((torch.Size(shape).numel() + 2048,), torch.nan, dtype=dtype)
+    return storage[1024:-1024].view(shape).copy_(torch.randn(shape))
+
+
+def check(name, dtype, *args):
+    ours, exact = getattr(CPU, name)(*args), getattr(TORCH, name)(*map(widened, args))
+    pairs = zip(*(r if isinstance(r, tuple) else (r,) for r in (ours, exact)), strict=True)
+    for a, b in pairs:
+        assert (a is None) == (b is None)
+        assert b is None or error(a, b) <= TOLERANCE[dtype], name
+    return ours
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("size", [(1, 1), (2, 3), (8, 8), (19, 6), (12, 37)])
+def test_fourier_transforms(monkeypatch, size, dtype):
+    monkeypatch.setattr(CPU, "_spectrum", None)  # so that the library cannot stand in
+    monkeypatch.setattr(CPU, "_image", None)
+    height, width = size
+    x, y = fenced(2, *size, 32, dtype=dtype), fenced(2, height, width // 2 + 1, 64, dtype=dtype)
+    for scale, adjoint in [(1.0, False), (0.25, True)]:
+        check("spectrum", dtype, x, dtype, scale, adjoint)
+        check("image", dtype, y, width, dtype, scale, adjoint, x if adjoint else None)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize(
+    ("shape", "mapped", "geometry"),
+    [
+        ((1, 3, 3, 16), True, DILATED),
+        ((2, 19, 10, 48), True, DILATED),
+        ((3, 2, 5, 16), False, Geometry()),
+        ((2, 9, 17, 32), True, Geometry()),
+    ],
+)
+def test_winograd_and_both_gradients(monkeypatch, shape, mapped, geometry, dtype):
+    monkeypatch.setattr(CPU, "product", None)
+    monkeypatch.setattr(CPU, "product_backward", None)
+    *size, inputs = shape
+    x, grad = fenced(*shape, dtype=dtype), fenced(*size, 32, dtype=dtype)
+    weight = fenced(32, 3, 3, inputs + mapped).permute(0, 3, 1, 2)
+    position = fenced(*size[1:]) if mapped else None
+    addend = fenced(*size, 56, dtype=dtype)[..., 8:-16]
+    forward = Epilogue(fenced(32), addend, relu=True, residual=grad)
+    check("convolve", dtype, x, weight, position, geometry, forward)
+    backward = Epilogue(addend=x.transpose(1, 2).contiguous().transpose(1, 2), gate=x)
+    for wanted in [(True, True), (True, False), (False, True)]:
+        check("convolve_backward", dtype, grad, x, weight, position, geometry, backward, *wanted)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize(("kernel", "geometry"), [(3, ZERO_PADDED), (1, Geometry())])
+@pytest.mark.parametrize("size", [(1, 1), (7, 10)])
+def test_sign_bits(size, kernel, geometry, dtype):
+    x, grad = fenced(2, *size, 16, dtype=dtype), fenced(2, *size, 48, dtype=dtype)
+    weight, through_relu = (
+        fenced(48, 16, kernel, kernel, dtype=dtype),
+        Epilogue(addend=grad, relu=True),
+    )
+    out, signs = CPU.convolve_with_signs(x, weight, geometry, through_relu)
+    assert torch.equal(out, check("convolve", dtype, x, weight, None, geometry, through_relu))
+    for gate in (CPU.gate, TORCH.gate):
+        assert torch.equal(gate(grad, signs), grad * (out > 0))
+    check("convolve", dtype, x, weight, None, geometry, Epilogue(gate=signs))
+
+
+def test_bfloat16_is_rounded_as_pytorch_does_and_a_nan_survives_the_relu():
+    ties = torch.arange(0x3F80_8000, 0x3F90_8000, 0x1_0000, dtype=torch.int32).view(F32)
+    edges = torch.tensor([torch.nan, torch.inf, -torch.inf, 3.4e38, 1e-40, -0.0] + [0.0] * 10)
+    x = torch.cat((ties, edges, torch.randn(4064))).view(1, 1, -1, 16)
+    out = passes.finish(x, Epilogue(relu=True), out=torch.empty_like(x, dtype=BF16))
+    torch.testing.assert_close(out, x.relu().to(BF16), rtol=0, atol=0, equal_nan=True)
+
+
+def test_no_pass_is_given_what_it_cannot_read():
+    x, weight = fenced(1, 4, 4, 16), fenced(16, 16, 3, 3)
+    with pytest.raises(RuntimeError, match="on the CPU"):
+        CPU.convolve(x, weight.to("meta"), None, Geometry())
+    with pytest.raises(RuntimeError, match="must match"):
+        CPU.convolve(x, weight, None, Geometry(), Epilogue(addend=x[:, :2]))
+    with pytest.raises(RuntimeError, match="channels"):
+        CPU.convolve(fenced(1, 4, 4, 32), weight, None, Geometry())
+
+
+@pytest.mark.parametrize("kind", [uf.UnbiasedFourierUnit, FourierUnit])
+def test_the_units(kind):
+    unit, (x, grad) = kind(16), torch.randn(2, 3, 16, 9, 12)
+    ours = differentiate(copy.deepcopy(unit), x, grad, "torch")
+    assert_all_close(ours, differentiate(unit.double(), x.double(), grad, "reference"), 1e-4)

@@ -1,0 +1,167 @@
+"""Where the CPU does better than the plain library calls."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from uffc_fast.kernels.problem import new_signs
+from uffc_fast.ops.backends import winograd
+from uffc_fast.ops.backends.cpu import fourier, library, passes, tap_products
+from uffc_fast.ops.backends.cpu.transforms import CpuTransforms
+from uffc_fast.ops.backends.protocol import PLAIN, ConvolutionGrads, Epilogue, Geometry
+from uffc_fast.ops.backends.torch.convolution import AtenGeometry
+from uffc_fast.ops.backends.torch.epilogue import apply_, pack_signs
+from uffc_fast.ops.backends.torch.primitives import TorchPrimitives
+
+Method = TypeVar("Method", bound=Callable[..., object])
+
+_CACHED_ELEMENTS = 1 << 19
+_LEAST_CHANNELS, _LEAST_TILES = 64, 32  # from which Winograd's products repay the transforms
+_WINOGRAD = winograd.Winograd(CpuTransforms())
+
+
+def _rows(argument: object, rows: slice) -> object:
+    """Some images of an argument that has a batch axis; any other as it is."""
+    return argument[rows] if isinstance(argument, Tensor) and argument.dim() else argument
+
+
+def _a_few_images_at_a_time(method: Method) -> Method:
+    """So that the float32 temporaries stay in the cache, and off fresh pages."""
+
+    @functools.wraps(method)
+    def run(self: TorchPrimitives, x: Tensor, *args: object, **kwargs: object) -> object:
+        count = max(1, _CACHED_ELEMENTS // x[0].numel())
+        if count >= len(x):
+            return method(self, x, *args, **kwargs)
+        results: list = []
+        for start in range(0, len(x), count):
+            rows = slice(start, start + count)
+            positional = [_rows(argument, rows) for argument in (x, *args)]
+            named = {name: _rows(argument, rows) for name, argument in kwargs.items()}
+            results.append(method(self, *positional, **named))
+        if isinstance(results[0], Tensor):
+            return torch.cat(results)
+        return tuple(
+            None if parts[0] is None else torch.cat(parts) for parts in zip(*results, strict=True)
+        )
+
+    return cast(Method, run)
+
+
+def _takes_winograd(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    """A quarter of the work in float32 beats all of it in bfloat16, unless the CPU has AMX."""
+    if not (winograd.applies(weight, geometry) and passes.takes(x, len(weight), weight.dtype)):
+        return False
+    if x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():
+        return False
+    _, height, width, inputs = x.shape
+    fits = inputs <= weight.shape[1] and min(height, width) > geometry.reflection(weight)
+    wide = min(inputs, len(weight)) >= _LEAST_CHANNELS
+    return fits and wide and len(winograd.tiles_of(x, geometry).every) >= _LEAST_TILES
+
+
+class CpuPrimitives(TorchPrimitives):
+    """`TorchPrimitives`, with the FFTs blocked for the cache and faster wide convolutions."""
+
+    _spectrum = _a_few_images_at_a_time(TorchPrimitives.spectrum)
+    _image = _a_few_images_at_a_time(TorchPrimitives.image)
+    spectrum_and_range = _a_few_images_at_a_time(TorchPrimitives.spectrum_and_range)
+    skip_clip = _a_few_images_at_a_time(TorchPrimitives.skip_clip)
+    skip_clip_backward = _a_few_images_at_a_time(TorchPrimitives.skip_clip_backward)
+    spectrum_and_skip_backward = _a_few_images_at_a_time(TorchPrimitives.spectrum_and_skip_backward)
+
+    def spectrum(
+        self, x: Tensor, dtype: torch.dtype, scale: float, adjoint: bool = False
+    ) -> Tensor:
+        way = fourier.spectrum if fourier.takes(x, x.shape, dtype) else self._spectrum
+        return way(x, dtype, scale, adjoint)
+
+    def image(
+        self,
+        spectrum: Tensor,
+        width: int,
+        dtype: torch.dtype,
+        scale: float,
+        adjoint: bool = False,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        batch, height, columns, parts = spectrum.shape
+        shape = (batch, height, width, parts // 2)
+        if columns == width // 2 + 1 and fourier.takes(spectrum, shape, dtype):
+            return fourier.image(spectrum, shape, dtype, scale, adjoint, addend)
+        return self._image(spectrum, width, dtype, scale, adjoint, addend)
+
+    @staticmethod
+    def finish(x: Tensor, epilogue: Epilogue) -> Tensor:
+        if epilogue.is_empty or not passes.takes(x):
+            return apply_(x, epilogue)
+        return passes.finish(x, epilogue, out=x)
+
+    def gate(self, grad: Tensor, signs: Tensor) -> Tensor:
+        if not passes.takes(grad):
+            return super().gate(grad, signs)
+        return passes.finish(grad, Epilogue(gate=signs), out=grad.new_empty(grad.shape))
+
+    def convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        position: Tensor | None,
+        geometry: Geometry,
+        epilogue: Epilogue = PLAIN,
+    ) -> Tensor:
+        if _takes_winograd(x, weight, geometry):
+            return _WINOGRAD.convolve(x, weight, position, geometry, epilogue)
+        return super().convolve(x, weight, position, geometry, epilogue)
+
+    def convolve_with_signs(
+        self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
+    ) -> tuple[Tensor, Tensor]:
+        if _takes_winograd(x, weight, geometry):
+            signs = new_signs(x, (*x.shape[:-1], len(weight)))
+            return _WINOGRAD.convolve(x, weight, None, geometry, epilogue, signs), signs
+        out = self.convolve(x, weight, None, geometry)
+        if not passes.takes(out):
+            return out, pack_signs(apply_(out, epilogue))
+        signs = new_signs(out)
+        return passes.finish(out, epilogue, out, signs), signs
+
+    def convolve_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        position: Tensor | None,
+        geometry: Geometry,
+        epilogue: Epilogue = PLAIN,
+        input_grad: bool = True,
+        weight_grad: bool = True,
+    ) -> ConvolutionGrads:
+        arguments = (grad, x, weight, position, geometry, epilogue, input_grad, weight_grad)
+        if not geometry.zero_padded and _takes_winograd(x, weight, geometry):
+            return _WINOGRAD.convolve_backward(*arguments)
+        return super().convolve_backward(*arguments)
+
+    def product(self, padded: Tensor, kernel: Tensor, aten: AtenGeometry) -> Tensor:
+        if not library.is_pointwise(padded, kernel, aten):
+            return super().product(padded, kernel, aten)
+        return library.product(padded, kernel.flatten(1).T)
+
+    def product_backward(
+        self,
+        grad: Tensor,
+        padded: Tensor,
+        kernel: Tensor,
+        aten: AtenGeometry,
+        input_grad: bool,
+        weight_grad: bool,
+    ) -> ConvolutionGrads:
+        if not (weight_grad and tap_products.suits_tap_products(grad, padded, kernel, aten)):
+            return super().product_backward(grad, padded, kernel, aten, input_grad, weight_grad)
+        grads = super().product_backward(grad, padded, kernel, aten, input_grad, weight_grad=False)
+        if aten.transposed:  # it is a plain convolution with its two ends exchanged
+            grad, padded = padded, grad
+        return grads._replace(weight=tap_products.tap_products(grad, padded, kernel, aten))

@@ -1,0 +1,162 @@
+"""Winograd's transforms on a CPU. Its products are float32 whatever the image's type."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from uffc_fast.kernels import toom_cook
+from uffc_fast.kernels.toom_cook import Tiles
+from uffc_fast.ops.backends.cpu import passes
+from uffc_fast.ops.backends.cpu.library import product
+from uffc_fast.ops.backends.protocol import PLAIN, Epilogue, Geometry
+from uffc_fast.ops.backends.torch import position as position_map
+from uffc_fast.ops.backends.torch.padding import roll_rows
+from uffc_fast.ops.tensors import from_taps
+
+Points = Sequence[Tensor]  # 36 contiguous matrices
+
+_CACHE_LINE = 16  # elements
+
+
+@functools.lru_cache(maxsize=64)
+def _covered(tiles: Tiles, side: int) -> tuple[list[list[int]], ...]:
+    """The rows and the columns of each tile of `side`: 6 inputs, or 4 outputs. -1 is none."""
+    step, margin = tiles.dilation, (side - toom_cook.OUTPUTS) // 2
+    reach = 0 if tiles.zero_padded else margin * step
+
+    def axis(size: int, roll: int) -> list[list[int]]:
+        def entry(i: int) -> int:
+            mirrored = min(abs(i), 2 * size - 2 - i)
+            return (mirrored - roll) % size if -reach <= i < size + reach else -1
+
+        starts = [t // step * 4 * step + t % step for t in range(tiles.along(size))]
+        return [[entry(start + (i - margin) * step) for i in range(side)] for start in starts]
+
+    return axis(tiles.height, tiles.roll), axis(tiles.width, 0)
+
+
+def _run(tiles: Tiles, run: range, side: int, channels: int) -> object:
+    kind = getattr(passes.module(), f"Run{side}")
+    return kind(run.start, len(run), tiles.height, tiles.width, channels, *_covered(tiles, side))
+
+
+def _filters(outputs: int, inputs: int) -> object:
+    """Each output channel's taps, as an image of one tile."""
+    return passes.module().Run3(0, outputs, 3, 3, inputs, [(0, 1, 2)], [(0, 1, 2)])
+
+
+def _addresses(points: Points) -> list[int]:
+    return [matrix.data_ptr() for matrix in points]
+
+
+def _to_points(x: Tensor, run: object, matrix: toom_cook.Matrix, shape: tuple[int, int]) -> Points:
+    # A line apart, or all 36 would compete for one set of the cache.
+    count = shape[0] * shape[1]
+    points = x.new_empty(36, count + _CACHE_LINE, dtype=torch.float32)[:, :count]
+    matrices, addresses = points.unflatten(1, shape).unbind(), passes.Addresses()
+    threads = torch.get_num_threads()
+    passes.module().to_points(run, matrix, addresses.image(x), _addresses(matrices), threads)
+    return matrices
+
+
+def _from_points(
+    sums: Points,
+    run: object,
+    matrix: toom_cook.Matrix,
+    out: Tensor,
+    shared: Tensor | None = None,
+    epilogue: Epilogue = PLAIN,
+    signs: Tensor | None = None,
+) -> None:
+    addresses = passes.Addresses()
+    to = addresses.destination(out, epilogue, signs)
+    threads = torch.get_num_threads()
+    passes.module().from_points(run, matrix, _addresses(sums), addresses.image(shared), to, threads)
+
+
+def _geometry(tiles: Tiles) -> Geometry:
+    return Geometry(tiles.dilation, rolled=tiles.roll > 0)
+
+
+class CpuTransforms:
+    """`Transforms` for the images and weights that the passes take."""
+
+    forward_run: int | None = 320  # so that a run stays in the last level of the cache
+    backward_run: int | None = 320
+    keeps_weights = False  # reading four times as much from memory is no quicker
+
+    def weights(self, taps: Tensor, like: Tensor) -> Points:
+        shape = (len(taps), like.shape[-1])
+        return _to_points(taps, _filters(*shape), toom_cook.WEIGHT, shape)
+
+    @staticmethod
+    def _transformed(x: Tensor, tiles: Tiles, run: range, matrix: toom_cook.Matrix) -> Points:
+        channels, side = x.shape[-1], len(matrix[0])
+        return _to_points(x, _run(tiles, run, side, channels), matrix, (len(run), channels))
+
+    def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Points:
+        return self._transformed(x, tiles, run, toom_cook.INPUT)
+
+    def gradients(self, grad: Tensor, tiles: Tiles, run: range) -> Points:
+        return self._transformed(grad, tiles, run, toom_cook.GRADIENT)
+
+    def multiply(self, rows: Points, weights: Points, adjoint: bool) -> Points:
+        return [product(a, b if adjoint else b.T) for a, b in zip(rows, weights, strict=True)]
+
+    def correlate(
+        self, gradients: Points, x: Tensor, tiles: Tiles, run: range, so_far: Points | None
+    ) -> Points:
+        inputs = self.inputs(x, tiles, run)
+        earlier = [None] * 36 if so_far is None else so_far
+        return [product(a.T, b, c) for a, b, c in zip(gradients, inputs, earlier, strict=True)]
+
+    def outputs(
+        self,
+        sums: Points,
+        tiles: Tiles,
+        run: range,
+        shared: Tensor | None,
+        epilogue: Epilogue,
+        out: Tensor,
+        signs: Tensor | None,
+    ) -> None:
+        where = _run(tiles, run, toom_cook.OUTPUTS, out.shape[-1])
+        _from_points(sums, where, toom_cook.OUTPUT, out, shared, epilogue, signs)
+
+    def spread(self, sums: Points, tiles: Tiles, run: range, so_far: Tensor | None) -> Tensor:
+        channels, addresses = sums[0].shape[1], passes.Addresses()
+        if so_far is None:
+            so_far = sums[0].new_zeros(tiles.batch, tiles.height, tiles.width, channels)
+        passes.module().add_from_points(
+            _run(tiles, run, toom_cook.SIDE, channels),
+            toom_cook.INPUT_GRADIENT,
+            _addresses(sums),
+            addresses.image(so_far),
+            torch.get_num_threads(),
+        )
+        return so_far
+
+    def input_gradient(
+        self, spread: Tensor, tiles: Tiles, epilogue: Epilogue, like: Tensor
+    ) -> Tensor:
+        if spread.dtype != like.dtype:
+            return passes.finish(spread, epilogue, out=like.new_empty(like.shape))
+        return spread if epilogue.is_empty else passes.finish(spread, epilogue, out=spread)
+
+    def weight_gradient(self, sums: Points, out: Tensor) -> None:
+        _from_points(sums, _filters(*sums[0].shape), toom_cook.WEIGHT_GRADIENT, out)
+
+    def map_term(self, position: Tensor, taps: Tensor, tiles: Tiles) -> Tensor:
+        like = position.new_empty(0, dtype=torch.float32)
+        term = position_map.forward(position, from_taps(taps), _geometry(tiles), like)
+        return roll_rows(term[None], -tiles.roll)[0]
+
+    def map_gradient(
+        self, grad: Tensor, position: Tensor, taps: Tensor, tiles: Tiles, out: Tensor
+    ) -> Tensor:
+        summed = roll_rows(grad.sum(0, keepdim=True, dtype=torch.float32), tiles.roll)
+        weight, geometry = from_taps(taps), _geometry(tiles)
+        from_taps(out)[:, -1], found = position_map.backward(summed, position, weight, geometry)
+        return found
