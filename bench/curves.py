@@ -1,6 +1,6 @@
-"""Train the full `uffc` preset on the kernels and on `reference`, and compare the loss curves.
+"""Train a preset on the fast paths and on `reference`, and compare the loss curves.
 
-    python -m bench.curves [--photos FOLDER] [--steps 600] [--set key=value ...]
+    python -m bench.curves [--preset uffc] [--photos FOLDER] [--steps 600] [--set key=value ...]
 
 Both start from one seed and see the same batches, in bfloat16. Adversarial training is chaotic, so
 the curves are compared as means over each fifth of the run. It needs no network: the photos are
@@ -34,6 +34,10 @@ def _training_log(run: Path) -> Log:
     return [record for record in records if "l1" in record]
 
 
+def _terms(logs: dict[str, Log]) -> list[str]:
+    return [term for term in _SHOWN if term in logs["reference"][0]]
+
+
 def _curve(log: Log, term: str) -> np.ndarray:
     return np.array([record[term] for record in log], float)
 
@@ -45,7 +49,7 @@ def _means_of_fifths(curve: np.ndarray) -> np.ndarray:
 def _compare(logs: dict[str, Log]) -> float:
     """Print each term's means, and return the largest gap from `reference` in a judged term."""
     gaps = []
-    for term in _SHOWN:
+    for term in _terms(logs):
         expected = _means_of_fifths(_curve(logs["reference"], term))
         for backend, log in logs.items():
             means = _means_of_fifths(_curve(log, term))
@@ -58,7 +62,7 @@ def _compare(logs: dict[str, Log]) -> float:
 
 def _draw(logs: dict[str, Log], path: Path) -> None:
     figure = Figure(figsize=(12, 6), layout="constrained")
-    for axes, term in zip(figure.subplots(2, 3).flat, _SHOWN, strict=True):
+    for axes, term in zip(figure.subplots(2, 3).flat, _terms(logs), strict=False):
         for backend, log in logs.items():
             axes.semilogy(_curve(log, term), label=backend, linewidth=0.6)
         axes.set(title=term, xlabel="step")
@@ -69,6 +73,7 @@ def _draw(logs: dict[str, Log], path: Path) -> None:
 def main(argv: list[str] | None = None) -> int:
     """Train and compare as the arguments `argv` say. Returns 0 if the curves agree, or else 1."""
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--preset", default="uffc")
     parser.add_argument("--photos", type=Path)
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "results/curves")))
@@ -89,14 +94,14 @@ def main(argv: list[str] | None = None) -> int:
         photos = args.photos or sample_photos(Path(scratch, "photos"))
         for backend in ("reference", *(KERNELS or ["torch"])):
             run = Path(scratch, backend)
-            uf.train(photos, run, "uffc", backend=backend, **settings)
+            uf.train(photos, run, args.preset, backend=backend, **settings)
             logs[backend] = _training_log(run)
 
     worst = _compare(logs)
     args.out.mkdir(parents=True, exist_ok=True)
     _draw(logs, args.out / "curves.png")
     (args.out / "curves.json").write_text(json.dumps(logs))
-    print(f"largest gap in {', '.join(_JUDGED)}: {worst:.1%}; allowed: {_TOLERANCE:.0%}")
+    print(f"largest gap in the pixel losses: {worst:.1%}; allowed: {_TOLERANCE:.0%}")
     return int(not worst <= _TOLERANCE)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import uffc_fast as uf
-from bench.speed import agreement, stock
+from bench.speed import agreement, runtimes, stock
 from bench.speed.case import (
     DEVICE,
     GPU,
@@ -23,14 +23,13 @@ from bench.speed.case import (
     on,
 )
 from bench.speed.modules import photos, tamed
+from bench.speed.runtimes import Complete
 from uffc_fast.errors import InputError
 from uffc_fast.graphs import Graphed
 from uffc_fast.hardware import autocast
 from uffc_fast.inference.runner import Runner
 from uffc_fast.models.generator import Generator
 from uffc_fast.weights.lama import to_lama
-
-Complete = Callable[[Tensor, Tensor], Tensor]
 
 
 @torch.no_grad()
@@ -103,6 +102,9 @@ def inference(options: Options, shape: Shape) -> Case:
         twin = stock.stock_generator(model, options.precision, compiler)
         return theirs(twin.complete, options.precision, graphs)
 
+    def runtime_path(make: Callable[[], Complete]) -> Path:
+        return theirs(make(), "float32", graphs=False)
+
     def our_path(backend: str) -> Path:
         runner = Runner(model, options.precision, pack=True)
         return path(backend, functools.partial(runner, image, hole), GPU)
@@ -110,6 +112,9 @@ def inference(options: Options, shape: Shape) -> Case:
     paths: dict[str, Callable[[], Path]] = {PUBLISHED: published}
     if not options.small and _has_spandrel():
         paths["spandrel"] = lambda: theirs(_spandrel(model), "float32", graphs=False)
+    if not (options.small or GPU):
+        for name, make in runtimes.peers(model, *shape[1:], options.precision).items():
+            paths[name] = functools.partial(runtime_path, make)
     paths[f"{STOCK}eager"] = functools.partial(stock_path, stock.eager)
     paths |= {backend: functools.partial(our_path, backend) for backend in OURS}
     for name, compiler in options.compilers().items():

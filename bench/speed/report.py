@@ -11,6 +11,7 @@ from bench.speed.case import PUBLISHED, STOCK
 Record = dict[str, Any]
 
 _OURS = ("auto", "cuda", "triton", "torch", "loader")  # the first that was run stands for us
+_RUNTIMES = ("openvino", "onnxruntime")
 _SHOWN_DISAGREEMENTS = 8
 _LEGEND = f"`{PUBLISHED}` is the published form on our own `reference`, not the authors' code."
 
@@ -82,6 +83,9 @@ def _row(record: Record) -> Row:
         return ms[other] / ms[ours]
 
     notes = [" against ".join(filter(None, (ours, stock))), *_remarks(record)]
+    runtime = min(ms.keys() & _RUNTIMES, key=ms.__getitem__, default=None)
+    if (ratio := times(runtime)) is not None:
+        notes.append(f"{ratio:.2f} times {runtime}")
     if wrong := [name for name, path in record["paths"].items() if _wrong(path)]:
         notes.append(f"FAILED: {', '.join(wrong)}")
     return Row(

@@ -25,6 +25,7 @@ _OTHER_PLANES = [
     Shape(1, 256, 256),
     *([Shape(16, 128, 128), Shape(16, 256, 256)] if GPU else []),
 ]
+_AWKWARD_PICTURE = Shape(1, 536, 424)  # its planes' sides, 67 and 53, are primes
 _TOY_BATCH, _TOY_SIDE = 2, 64
 
 
@@ -80,6 +81,8 @@ def _standard(
             replace(options, precision=precision),
             headline=True,
         )
+        odd = replace(options, precision=precision)
+        yield Entry("inference big-lama", inference, _AWKWARD_PICTURE, odd)
     yield entry("aggregation", modules.aggregation, Shape(8 if GPU else 2, 64, 64))
     for masks in ("uffc", "mixed"):
         make = functools.partial(modules.loader, masks=masks, folder=photos)
