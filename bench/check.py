@@ -35,6 +35,8 @@ _TESTS = {
     "primitives": _PRIMITIVES,
     "composed": "tests/kernels/test_composed.py",
     "winograd": "tests/kernels/test_winograd.py",
+    "inference": "tests/ops/test_inference.py",
+    "guard": "tests/inference/test_guard.py",
     "auto": "tests/ops/test_auto.py",
     "training": "tests/training/test_gpu.py",
 }
@@ -86,7 +88,7 @@ def proofs(total_gib: float, photos: list[str]) -> tuple[list[Job], dict[str, Re
     for tool in ("memcheck", "racecheck"):
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         command += ["--kernel-name", "kns=uffc", *_PYTEST, _PRIMITIVES]
-        command += ["-k", "test_convolution and cuda and not 384"]
+        command += ["-k", "(test_convolution or test_epilogues) and cuda and not 384 and not 512"]
         add(Job(tool, command, gib=2, after="build"), no_nvcc or no_sanitizer)
     return found, skipped
 

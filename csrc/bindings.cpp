@@ -67,7 +67,9 @@ PYBIND11_MODULE(_cuda, module) {
 #define FIELD(name) def_readwrite(#name, &Problem::name)
   pybind11::class_<Problem>(module, "Problem", pybind11::module_local())
       .def(pybind11::init<>())
-      .FIELD(x).FIELD(other).FIELD(out).FIELD(position).FIELD(weight).FIELD(gate)
+      .FIELD(x).FIELD(other).FIELD(out).FIELD(position).FIELD(weight)
+      .FIELD(bias).FIELD(addend).FIELD(residual).FIELD(gate).FIELD(gate_bits).FIELD(signs)
+      .FIELD(addend_pitch).FIELD(wide_bias).FIELD(zero_padded)
       .FIELD(batch).FIELD(height).FIELD(width).FIELD(roll).FIELD(pad)
       .FIELD(n).FIELD(k).FIELD(true_k).FIELD(grad_pitch).FIELD(splits)
       .FIELD(relu).FIELD(adjoint).FIELD(large_tiles);

@@ -1,6 +1,7 @@
 // The convolution and its input gradient as one implicit GEMM: positions by output channels,
 // summed over taps and input channels. The roll and the reflection are in the loads' addresses,
 // and the position map is one more step of the product.
+#include "epilogue.cuh"
 #include "tiles.cuh"
 
 namespace uffc {
@@ -13,11 +14,6 @@ constexpr int kRowBytes = 64;    // of each operand, in one step
 UFFC_DEVICE int swizzled(int row, int chunk) {
   return row * kRowBytes + ((chunk ^ (row >> 1 & 3)) << 4);
 }
-
-template <class Element>
-struct alignas(2 * sizeof(Element)) Pair {
-  Element first, second;
-};
 
 // The register of a fragment that starts at `tap`: `value(tap)`, and the next too if it has room.
 template <class Element, class Value>
@@ -93,8 +89,11 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) gather_kern
       for (int i = 0; i < kLoads; ++i) {
         const int m = tile_m + load_row + 64 * i, line = m / p.width, column = m % p.width;
         const int image = line / p.height, row = line % p.height;
-        const int r = p.adjoint ? rows.reader(row, down) : rows.source(row, down);
-        const int c = p.adjoint ? columns.reader(column, along) : columns.source(column, along);
+        auto read = [&](const Axis& axis, int i, int side) {
+          if (p.adjoint) return axis.reader(i, side);
+          return p.zero_padded ? axis.source_or_none(i, side) : axis.source(i, side);
+        };
+        const int r = read(rows, row, down), c = read(columns, column, along);
         const bool valid = m < positions && r >= 0 && c >= 0;
         source[i] = valid ? (image * (p.height + margin) + r) * (p.width + margin) + c : -1;
       }
@@ -140,26 +139,21 @@ __global__ void __launch_bounds__(kThreads, A::blocks_per_processor) gather_kern
   const int steps = taps * ((p.k + kStep - 1) / kStep);
   pipeline<kWeightsAt + Channels * kRowBytes, kLoads + kWeightLoads>(steps, plan, multiply);
 
-  Element* out = reinterpret_cast<Element*>(p.out);
-  const Element* gate = reinterpret_cast<const Element*>(p.gate);
 #pragma unroll
   for (int i = 0; i < 2 * kDown; ++i) {
     const int m = tile_m + warp_m + i * 8 + group;
+    uint32_t signs = 0;  // of the warp's 32 channels
 #pragma unroll
     for (int j = 0; j < kAcross; ++j) {
-      const int n = tile_n + warp_n + j * 8 + 2 * member;
-      if (m >= positions || n >= p.n) continue;
-      const int64_t at = int64_t{m} * p.n + n;
-      auto result = [&](int side) {
-        const float v = total[i / 2][j][i % 2 * 2 + side];
-        return Element((p.relu && v < 0) || (gate && float(gate[at + side]) <= 0) ? 0.f : v);
-      };
-      if (p.n % 2 == 0) {
-        *reinterpret_cast<Pair<Element>*>(out + at) = {result(0), result(1)};
-      } else {
-        out[at] = result(0);
-        if (n + 1 < p.n) out[at + 1] = result(1);
-      }
+      const int channel = j * 8 + 2 * member, n = tile_n + warp_n + channel;
+      const float* sums = total[i / 2][j] + i % 2 * 2;
+      if (m < positions && n < p.n) signs |= finish_pair<Element>(p, m, n, sums[0], sums[1]) << channel;
+    }
+    if (p.signs) {
+      signs = or_of_group(signs);
+      const int n = tile_n + warp_n + 8 * member;
+      if (m < positions && n < p.n)
+        reinterpret_cast<uint8_t*>(p.signs)[(int64_t{m} * p.n + n) / 8] = signs >> 8 * member;
     }
   }
 }

@@ -91,6 +91,12 @@ UFFC_DEVICE void mma_shallow(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b
       : "r"(a0), "r"(a1), "r"(b));
 }
 
+// The OR of `bits` over the four lanes that hold one row of a fragment.
+UFFC_DEVICE uint32_t or_of_group(uint32_t bits) {
+  bits |= __shfl_xor_sync(0xffffffff, bits, 1);
+  return bits | __shfl_xor_sync(0xffffffff, bits, 2);
+}
+
 UFFC_DEVICE uint32_t to_tf32(float x) {
   uint32_t bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));

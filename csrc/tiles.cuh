@@ -45,6 +45,12 @@ struct Axis {
     return j < roll ? j - roll + size : j - roll;
   }
 
+  // The same with zero padding; -1 if it reads none.
+  UFFC_DEVICE int source_or_none(int i, int side) const {
+    const int j = i + side * pad;
+    return j >= 0 && j < size ? j : -1;
+  }
+
   // The entry of the extended gradient that reaches input i through that tap; -1 if none.
   UFFC_DEVICE int reader(int i, int side) const {
     const int j = rolled(i), depth = side < 0 ? j : size - 1 - j, direct = j - side * pad;

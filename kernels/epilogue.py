@@ -103,8 +103,10 @@ def _epilogue(
     )
 
 
-def _evenly_pitched(image: Tensor) -> Tensor:
+def evenly_pitched(image: Tensor | None) -> Tensor | None:
     """`image` with its pixels a fixed distance apart. A slice of channels already has that."""
+    if image is None:
+        return None
     _, height, width, _ = image.shape
     pitch = image.stride(2)
     return (
@@ -116,7 +118,7 @@ def _evenly_pitched(image: Tensor) -> Tensor:
 
 def arguments(epilogue: Epilogue) -> dict[str, object]:
     """The keywords that `epilogue` gives a kernel that ends in `store_with_epilogue`."""
-    addend = None if epilogue.addend is None else _evenly_pitched(epilogue.addend)
+    addend = evenly_pitched(epilogue.addend)
     return {
         "bias": epilogue.bias,
         "addend": addend,

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uffc_fast.kernels.epilogue import apply
+from uffc_fast.kernels.epilogue import evenly_pitched
 from uffc_fast.kernels.problem import Epilogue, Problem
 
 _LARGE, _SMALL = (128, 128), (128, 64)  # tiles, as positions and channels
@@ -25,16 +25,20 @@ def _address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-def _is_fused(epilogue: Epilogue) -> bool:
-    """The kernels do a ReLU, and the gate of a ReLU's output. All else takes a pass of its own."""
-    by_bits = epilogue.gate is not None and not epilogue.gate.is_floating_point()
-    return epilogue._replace(relu=False, gate=None).is_empty and not by_bits
+def _in_pairs(x: Tensor | None, *types: torch.dtype) -> Tensor | None:
+    """`x` in one of `types`, or else the first, so that two channels can be loaded at once."""
+    if x is None:
+        return None
+    x = x if x.dtype in types else x.to(types[0])
+    odd_start = x.storage_offset() % 2 or any(stride % 2 for stride in x.stride()[:-1])
+    misaligned = odd_start and x.shape[-1] % 2 == 0
+    return x.clone(memory_format=torch.contiguous_format) if misaligned else x
 
 
 class ExtensionProducts:
     """`Products` in CUDA, from the built `module`."""
 
-    is_general = False
+    takes_strides = False
 
     def __init__(self, module: ModuleType) -> None:
         self._module = module
@@ -46,7 +50,7 @@ class ExtensionProducts:
         arguments = self._module.Problem()
         arguments.x = x.data_ptr()
         arguments.k = x.shape[-1]
-        for name in ("batch", "height", "width", "roll", "pad"):
+        for name in ("batch", "height", "width", "roll", "pad", "zero_padded"):
             setattr(arguments, name, getattr(problem, name))
         for name, number in fields.items():
             setattr(arguments, name, number)
@@ -68,9 +72,13 @@ class ExtensionProducts:
     ) -> Tensor:
         outputs, _, inputs = packed.shape
         out = x.new_empty(problem.batch, problem.height, problem.width, outputs)
-        fused = signs is None and _is_fused(epilogue)
         # Named, so that the copies live until the launch.
         x, packed = _aligned(x), _aligned(packed)
+        bias = _in_pairs(epilogue.bias, torch.float32, x.dtype)
+        addend = _in_pairs(evenly_pitched(epilogue.addend), x.dtype)
+        residual, gate, gate_bits = _in_pairs(epilogue.residual, x.dtype), None, epilogue.gate
+        if gate_bits is not None and gate_bits.is_floating_point():
+            gate, gate_bits = _in_pairs(epilogue.gate, x.dtype), None
         if position is not None and weight is not None:
             position, weight = position.float(), weight.float()
         self._launch(
@@ -81,14 +89,21 @@ class ExtensionProducts:
             out=out.data_ptr(),
             position=_address(position),
             weight=_address(weight),
-            gate=_address(epilogue.gate if fused else None),
+            bias=_address(bias),
+            wide_bias=bias is not None and bias.dtype == torch.float32,
+            addend=_address(addend),
+            addend_pitch=0 if addend is None else addend.stride(2),
+            residual=_address(residual),
+            gate=_address(gate),
+            gate_bits=_address(gate_bits),
+            signs=_address(signs),
             n=outputs,
             true_k=inputs,
-            relu=epilogue.relu and fused,
+            relu=epilogue.relu,
             adjoint=adjoint,
             large_tiles=problem.takes_large_tiles(outputs, _LARGE, _SMALL),
         )
-        return out if fused else apply(out, epilogue, out, signs)
+        return out
 
     def weight_product(self, grad: Tensor, x: Tensor, problem: Problem) -> Tensor:
         outputs, inputs = grad.shape[-1], x.shape[-1]

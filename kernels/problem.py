@@ -61,9 +61,9 @@ class Problem(NamedTuple):
         return 9 if self.pad else 1
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it keeps the size, and any padding is reflected."""
-        return self.stride == 1 and not (self.transposed or self.zero_padded)
+    def keeps_the_size(self) -> bool:
+        """Whether it has no stride, and is not transposed."""
+        return self.stride == 1 and not self.transposed
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -118,7 +118,7 @@ def _best_splits(problem: Problem, tiles: int) -> int:
 class Products(Protocol):
     """A convolution's three products, from K input channels to N output channels."""
 
-    is_general: bool  # or else it takes only a `Problem` that `is_plain`, as every gradient is
+    takes_strides: bool  # or else only a `Problem` that keeps the size
 
     def gather_product(
         self,

@@ -250,7 +250,7 @@ def _tilings(dtype: torch.dtype, tf32: bool, outputs: int, inputs: int) -> dict[
 class TritonProducts:
     """`Products` in Triton."""
 
-    is_general = True
+    takes_strides = True
 
     def __init__(self) -> None:
         self._both_tilings_compiled: set[tuple[object, ...]] = set()

@@ -31,6 +31,7 @@ struct Thread {
   std::deque<std::vector<PendingCopy>> groups;  // the last one is still open
   // The operands of the warp instruction that it waits at.
   void (*instruction)(Thread* warp);
+  uint32_t bits;
   uint32_t* matrices;
   const void* row;
   float* c;
@@ -99,6 +100,14 @@ void multiply(Thread* warp) {
       for (int k = 0; k < kDepth; ++k) sum += double{a[lane / 4 + i / 2 * 8][k]} * b[lane % 4 * 2 + i % 2][k];
       warp[lane].c[i] = sum;
     }
+}
+
+void or_within_groups(Thread* warp) {
+  for (int lane = 0; lane < 32; lane += 4) {
+    Thread* group = warp + lane;
+    const uint32_t all = group[0].bits | group[1].bits | group[2].bits | group[3].bits;
+    for (int member = 0; member < 4; ++member) group[member].bits = all;
+  }
 }
 
 // Runs one warp up to the next barrier, or to its end.
@@ -192,6 +201,12 @@ void mma_shallow(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
   const uint32_t a[] = {a0, a1};
   current->c = c, current->a = a, current->b[0] = b;
   warp_instruction(multiply<Half, 1>);
+}
+
+uint32_t or_of_group(uint32_t bits) {
+  current->bits = bits;
+  warp_instruction(or_within_groups);
+  return current->bits;
 }
 
 void run_grid(dim3 grid, int count, const std::function<void()>& kernel) {

@@ -69,6 +69,7 @@ void load_matrices_transposed(uint32_t (&r)[4], const void* row);
 template <class Element>
 void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Element);
 void mma_shallow(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b);
+uint32_t or_of_group(uint32_t bits);
 
 inline uint32_t to_tf32(float x) {
   return x != x ? 0x7fffe000 : (__float_as_uint(x) + 0x1000) & 0xffffe000;

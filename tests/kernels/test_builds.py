@@ -102,7 +102,7 @@ def test_sm75_must_load_before_it_multiplies(resources, loop, faults):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "file", "least"), [(80, "test_primitives.py", 9), (75, "test_sm75.py", 11)]
+    ("architecture", "file", "least"), [(80, "test_primitives.py", 13), (75, "test_sm75.py", 15)]
 )
 def test_cuda_source_under_address_sanitizer(architecture, file, least):
     import host_build
@@ -116,7 +116,7 @@ def test_cuda_source_under_address_sanitizer(architecture, file, least):
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0",
     }
-    tests = [f"tests/kernels/{file}", "-k", "test_convolution and cuda"]
+    tests = [f"tests/kernels/{file}", "-k", "(test_convolution or test_epilogues) and cuda"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", *tests],
         cwd=ROOT,

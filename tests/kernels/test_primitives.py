@@ -176,6 +176,14 @@ def test_a_weight_gradient_fills_the_card(processors):
     assert programs / (problem.waves(programs) * processors) > 0.8
 
 
+@pytest.mark.parametrize("outputs", [5, 6])
+def test_an_epilogue_of_odd_channels_or_at_odd_addresses(backend, outputs):
+    x, residual, weight, _ = operands(2, 3, 4, 8, outputs, 1, False, F16)
+    addend = fenced(2, 3, 4, outputs + 3, dtype=F16)[..., 1:-2]
+    epilogue = Epilogue(fenced(outputs + 1)[1:], addend, relu=True, residual=residual)
+    check(backend, "convolve", TOLERANCE[F16], x, weight, None, Geometry(), epilogue)
+
+
 def test_relu_keeps_nan(backend):
     x, _, weight, _ = operands(1, 4, 4, 4, 4, 1, False, F32)
     x[0, 0, 0, 0] = torch.nan

@@ -46,6 +46,13 @@ def test_convolution(backend, extension, shape):
     primitives.test_convolution(backend, (*shape, torch.float16))
 
 
+@pytest.mark.parametrize(
+    "case", primitives.FUSED[:4], ids=lambda case: "-".join(map(str, case[:6]))
+)
+def test_epilogues(backend, extension, case):
+    primitives.test_epilogues(backend, (*case[:-1], torch.float16))
+
+
 @pytest.mark.parametrize("entry", ["gather_product", "weight_product"])
 @pytest.mark.parametrize("kind", ["bfloat16", "tf32", "float32"])
 def test_other_types_are_refused(extension, entry, kind):

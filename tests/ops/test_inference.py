@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import uffc_fast as uf
-from support import DEVICE, error
+from support import DEVICE, error, small_model
+from uffc_fast.inference.packing import packed
 from uffc_fast.models.units import FourierUnit
 from uffc_fast.ops import small_planes
 from uffc_fast.ops.batchnorm import folded
@@ -42,6 +43,16 @@ def by_products_and_literally(x, dtype, residual):
 def test_the_products_are_lamas_unit(size, residual):
     x = torch.randn(2, 3, *size).double()
     assert error(*by_products_and_literally(x, torch.float64, residual)) < 1e-12
+
+
+def test_a_packed_model_takes_them(monkeypatch):
+    model, image = small_model("tiny-lama").to(DEVICE).double().eval(), torch.rand(2, 3, 40, 56)
+    image, calls, unit = image.to(DEVICE).double(), [], small_planes.unit
+    monkeypatch.setattr(small_planes, "suits", lambda *_: True)
+    monkeypatch.setattr(small_planes, "unit", lambda *args: calls.append(1) or unit(*args))
+    with torch.no_grad():
+        ours = packed(model, torch.float64)(image, image[:, :1].round())
+        assert calls and error(ours, model(image, image[:, :1].round())) < 1e-12
 
 
 def test_float16_bears_the_largest_bright_plane():

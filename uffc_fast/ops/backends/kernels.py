@@ -180,7 +180,9 @@ class KernelPrimitives:
             tiling=self._tiling if self._tiling in TILINGS else None,
             half_sums=self._tiling == HALF_SUMS,
         )
-        return problem if problem.is_plain or (self._products.is_general and not backward) else None
+        if backward:
+            return problem if problem.keeps_the_size and not problem.zero_padded else None
+        return problem if problem.keeps_the_size or self._products.takes_strides else None
 
     @_on_its_device
     def skip_clip(
