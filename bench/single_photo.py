@@ -1,36 +1,30 @@
-"""Inpainting with no model, which learns from the one photo, against OpenCV's Telea.
+"""Inpainting with no model, against PatchMatch and OpenCV's shift-map and Telea.
 
-    python -m bench.single_photo FOLDER [FOLDER ...] [--count 10] [--set steps=300 ...]
+    python -m bench.single_photo FOLDER [FOLDER ...] [--count 20] [--methods ours fit ...]
 
-Each photo gets one box hole of 48 to 64 px a side in a 256 px centre crop. PSNR is over the hole,
-and LPIPS over the hole with 32 px round it.
+Each photo gets one hole about 80 px across. `fit` learns from the photo first, which is slow, so
+it runs only when it is named.
 """
 
 import argparse
 import time
-import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
 import cv2
 import numpy as np
-import torch
-from torch import Tensor
 
+from bench.holes import MARGIN, hole_for, score, summary
 from bench.script import run_script
-from uffc_fast.data.crops import centre_crop
-from uffc_fast.data.folder import find_images, hold_out
+from uffc_fast.data.folder import find_images, spread
+from uffc_fast.data.pictures import pillow
 from uffc_fast.data.pictures.sheets import with_hole, write_sheet
+from uffc_fast.data.pictures.strokes import bounds
 from uffc_fast.inference.api import inpaint
-from uffc_fast.inference.fit import Recipe
-from uffc_fast.metrics.fidelity import psnr
 from uffc_fast.metrics.networks import Lpips
-from uffc_fast.settings import parse_assignments, updated
 
-_SIZE = 256
-_MARGIN = 32  # round the hole, for LPIPS and the sheet
-
-Box = tuple[slice, slice]
+_ACROSS = 80
 
 
 def telea(photo: np.ndarray, hole: np.ndarray) -> np.ndarray:
@@ -39,69 +33,54 @@ def telea(photo: np.ndarray, hole: np.ndarray) -> np.ndarray:
     return cv2.inpaint(blanked, hole.astype(np.uint8), inpaintRadius=3, flags=cv2.INPAINT_TELEA)
 
 
-def learned(photo: np.ndarray, hole: np.ndarray, recipe: Recipe) -> np.ndarray:
-    """As `telea`, but filled by a model that `recipe` fits to the rest of the photo."""
-    result = np.where(hole[..., None], 0, photo)
-    result = inpaint(None, result, hole, steps=recipe.steps)
-    return result
+def _patchmatch(photo: np.ndarray, hole: np.ndarray) -> np.ndarray:
+    from patchmatch import patch_match
+
+    return patch_match.inpaint(photo, hole.astype(np.uint8), patch_size=3)  # a radius: 7x7
 
 
-def _boxes(name: str) -> tuple[Box, Box]:
-    """The hole of the photo called `name`, and the hole with its margin."""
-    rng = np.random.default_rng(zlib.crc32(name.encode()))
-    top, left = rng.integers(64, 128, size=2)
-    height, width = rng.integers(48, 65, size=2)
-    bottom, right = top + height, left + width
-    box = np.s_[top:bottom, left:right]
-    near = np.s_[top - _MARGIN : bottom + _MARGIN, left - _MARGIN : right + _MARGIN]
-    return box, near
+def _shift_map(photo: np.ndarray, hole: np.ndarray) -> np.ndarray:
+    """It wants CIELab, and a mask that is zero in the hole."""
+    lab = cv2.cvtColor(photo, cv2.COLOR_RGB2Lab)
+    result = np.zeros_like(lab)
+    cv2.xphoto.inpaint(lab, ~hole * np.uint8(255), result, cv2.xphoto.INPAINT_SHIFTMAP)
+    return np.where(hole[..., None], cv2.cvtColor(result, cv2.COLOR_Lab2RGB), photo)
 
 
-@torch.no_grad()
-def _score(metric: Callable[..., Tensor], result: np.ndarray, photo: np.ndarray, box: Box) -> float:
-    def cropped(pixels: np.ndarray) -> Tensor:
-        return torch.tensor(pixels[box]).permute(2, 0, 1)[None] / 255
-
-    return float(metric(cropped(result), cropped(photo)))
+_METHODS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "ours": lambda photo, hole: inpaint(None, photo, hole),
+    "patchmatch": _patchmatch,
+    "shift-map": _shift_map,
+    "telea": telea,
+    "fit": lambda photo, hole: inpaint(None, photo, hole, fit=True),
+}
 
 
 def main() -> None:
-    """Print the scores for each folder in the process's arguments, and write a contact sheet."""
+    """Print each method's scores over the folders in the process's arguments, and write a sheet."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", type=Path, nargs="+")
-    parser.add_argument("--count", type=int, default=10, help="photos from each folder")
-    parser.add_argument("--set", nargs="*", default=[], help="fields of the recipe")
+    parser.add_argument("--count", type=int, default=20, help="photos from each folder")
+    parser.add_argument("--methods", nargs="+", choices=_METHODS, default=list(_METHODS)[:-1])
     parser.add_argument("--sheet", type=Path, default=Path("results/single_photo.png"))
     args = parser.parse_args()
-    recipe = updated(Recipe(), parse_assignments(args.set))
-    lpips = Lpips()
-    rows = []
+    lpips, scores, seconds, rows = Lpips(), defaultdict(list), defaultdict(list), []
     for folder in args.folders:
-        gains, our_lpips, their_lpips, seconds = [], [], [], []
-        _, names = hold_out(find_images(folder), args.count)
-        for name in names:
-            photo = centre_crop(folder / name, _SIZE)
-            box, near = _boxes(name)
-            hole = np.zeros((_SIZE, _SIZE), bool)
-            hole[box] = True
-
-            start = time.process_time()
-            ours = learned(photo, hole, recipe)
-            theirs = telea(photo, hole)
-            seconds.append(time.process_time() - start)
-
-            gains.append(_score(psnr, ours, photo, box) - _score(psnr, theirs, photo, box))
-            our_lpips.append(_score(lpips, ours, photo, near))
-            their_lpips.append(_score(lpips, theirs, photo, near))
-            pictures = (with_hole(photo, hole), ours, theirs, photo)
-            rows.append([picture[near] for picture in pictures])
-        print(
-            f"{folder} {' '.join(args.set)}: medians of {len(names)}: "
-            f"{np.median(gains):+.2f} dB over Telea (mean {np.mean(gains):+.2f}), "
-            f"LPIPS {np.median(our_lpips):.3f} against {np.median(their_lpips):.3f}, "
-            f"{np.median(seconds):.0f} s of CPU time"
-        )
-    write_sheet(args.sheet, ["input", "learned", "Telea", "photo"], rows, cell=128)
+        for name in spread(find_images(folder), args.count):
+            with pillow.opened(folder / name) as image:
+                photo = np.array(pillow.to_rgb(image))
+            hole = hole_for(name, photo.shape, _ACROSS)
+            pictures = [with_hole(photo, hole)]
+            for method in args.methods:
+                start = time.process_time()
+                pictures.append(_METHODS[method](np.where(hole[..., None], 0, photo), hole))
+                seconds[method].append(time.process_time() - start)
+                scores[method].append(score(lpips, pictures[-1], photo, hole))
+            rows.append([picture[bounds(hole, 2 * MARGIN)] for picture in (*pictures, photo)])
+    for method in args.methods:
+        cpu = np.median(seconds[method])
+        print(f"{method}, {len(rows)} photos: {summary(scores[method])}, {cpu:.2f} s of CPU time")
+    write_sheet(args.sheet, ["input", *args.methods, "photo"], rows, cell=_ACROSS + 5 * MARGIN)
 
 
 if __name__ == "__main__":

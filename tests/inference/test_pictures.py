@@ -1,5 +1,7 @@
 """`uf.inpaint`, its windows, and the packed model."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -10,11 +12,11 @@ from PIL import Image
 import uffc_fast as uf
 from support import error, picture, small_model
 from uffc_fast.data.pictures.strokes import grown
-from uffc_fast.inference import by_model, fit, windows
+from uffc_fast.inference import by_model, by_patches, fit, windows
 from uffc_fast.inference.channels import Gap
 from uffc_fast.inference.runner import Runner
 from uffc_fast.metrics.fidelity import psnr
-from uffc_fast.training.trainer import Trainer
+from uffc_fast.training.tasks import single_photo
 
 
 def box_hole(width, height):
@@ -151,16 +153,41 @@ def test_learning_from_the_photo_continues_stripes_and_never_looks_under_the_mas
     stripes = np.tile(np.arange(40) // 4 % 2 * 200 + 20, (40, 1)).astype(np.uint8)
     hole = np.zeros((40, 40), bool)
     hole[14:26, 13:27] = True
-    result = uf.inpaint(None, np.where(hole, 0, stripes), hole, steps=60, precision="float32")
+    result = uf.inpaint(None, np.where(hole, 0, stripes), hole, steps=10, precision="float32")
     assert np.abs(result[hole] - stripes[hole].astype(int)).mean() < 25  # a flat fill scores 100
     fills = [uf.inpaint(None, np.where(hole, v, stripes), hole, steps=2) for v in (0, 255)]
     assert np.array_equal(*fills)
 
 
-def test_fit_starts_from_the_model_and_stops_when_it_stops_improving(monkeypatch):
-    model, steps, update = small_model(), [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda *args: steps.append(1) or update(*args))
-    recipe = fit.Recipe(steps=50, batch=1, lr=0, crop=32, thickest=16, check_every=2, patience=3)
-    fitted, _ = fit.fit(Gap(picture(128, 128), *[box_hole(128, 128)] * 2), model, recipe=recipe)
-    assert len(steps) == 8
-    torch.testing.assert_close(fitted.state_dict(), model.state_dict())
+def test_a_learned_fill_guides_the_search_and_none_of_its_mesh_comes_through():
+    y, x = np.mgrid[:160, :160]
+    photo = 0.3 + 0.4 * (np.hypot(y - 30, x - 30) < 25)[..., None]
+    hole = np.hypot(y - 100, x - 100) < 36
+    guide = (
+        photo
+        + (hole * (0.4 * (np.hypot(y - 100, x - 100) < 25) + 0.1 * (-1) ** (x + y)))[..., None]
+    )
+    alone, guided = photo.copy(), photo.copy()
+    by_patches.fill(Gap(alone, hole, hole.copy()), torch.device("cpu"))
+    by_patches.fill(Gap(guided, hole, hole.copy()), torch.device("cpu"), guide)
+    middle = np.s_[90:110, 90:110, 0]
+    assert alone[middle].max() < 0.31 and guided[middle].mean() > 0.35
+    assert np.abs(np.diff(guided[middle])).mean() < 0.02  # the guide's is 0.2
+
+
+@pytest.mark.parametrize(("errors", "best"), [([1, 2, 2, 2], 0), ([5, 4, 3, 4, 4, 4], 2)])
+def test_fit_stops_when_it_stops_improving_and_keeps_its_best(monkeypatch, errors, best):
+    model, checked = small_model(), []
+
+    def scripted(task, _):
+        checked.append(copy.deepcopy(task.ema.state_dict()))
+        return errors[len(checked) - 1]
+
+    monkeypatch.setattr(single_photo, "_mean_error", scripted)
+    recipe = fit.Recipe(steps=50, batch=1, crop=32, thickest=16, check_every=1, patience=3)
+    hole = box_hole(128, 128)
+    fitted, _ = fit.fit(Gap(picture(128, 128), hole, hole), model, recipe=recipe)
+    assert len(checked) == len(errors)
+    torch.testing.assert_close(checked[0], model.state_dict())
+    torch.testing.assert_close(fitted.state_dict(), checked[best], rtol=0, atol=0)
+    assert any(not torch.equal(checked[best][key], value) for key, value in checked[-1].items())

@@ -20,11 +20,16 @@ Steps = Annotated[
 def inpaint(
     photo: Annotated[Path, typer.Argument(help="A photo, or a folder of them.")],
     mask: Annotated[
-        Path,
+        Path | None,
         typer.Argument(
-            help="White, paint or erased in the hole. For a folder: one for all, or a folder."
+            help="White, paint or erased in the hole. For a folder: one for all, or a folder. "
+            "With no mask and no --box, the hole is the erased part of the photo."
         ),
-    ],
+    ] = None,
+    box: Annotated[
+        list[str] | None,
+        typer.Option(metavar="X,Y,W,H", help="A hole, from the top left. May be repeated."),
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(
@@ -45,6 +50,9 @@ def inpaint(
         bool, typer.Option("--large-hole", help="Fill a hole of over 80 % of the photo.")
     ] = False,
     full: Annotated[bool, typer.Option("--full", help="Run the whole frame, not windows.")] = False,
+    no_detail: Annotated[
+        bool, typer.Option("--no-detail", help="Only enlarge a model's fill of a thick hole.")
+    ] = False,
     fit: Annotated[
         bool, typer.Option("--fit", help="Learn from the photo first, with or without a model.")
     ] = False,
@@ -59,17 +67,21 @@ def inpaint(
     from uffc_fast.hardware import announce, pick_device
     from uffc_fast.inference import files
     from uffc_fast.inference.inpainter import Inpainter
+    from uffc_fast.inference.marks import Rectangle
 
     if mae is not None and model is None:
         raise InputError("--mae has no effect without --model")
     chosen = pick_device(device)
-    jobs = files.plan(photo, mask, out, kind, overwrite)
+    jobs = files.plan(
+        photo, mask, out, kind, overwrite, [Rectangle.parse(text) for text in box or ()]
+    )
     announce(chosen)
     with use_backend(backend or "auto"):
         inpainter = Inpainter(
             None if model is None else load_model(model, mae, chosen),
             precision=precision,
             full=full,
+            detail=not no_detail,
             invert=invert,
             dilate=dilate,
             large_hole=large_hole,

@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +10,11 @@ from torch import Tensor
 
 from uffc_fast.data.pictures.photo import full_scale
 from uffc_fast.inference import windows
-from uffc_fast.inference.channels import Gap, store
+from uffc_fast.inference.channels import Gap
+from uffc_fast.inference.view import View
 from uffc_fast.inference.windows import Window
 from uffc_fast.models.config import MIN_SIDE
+from uffc_fast.patches.detail import add_detail
 from uffc_fast.patches.planes import enlarged, pooled
 
 # [B, 3, H, W] in [0, 1] with zeros in the holes, and boolean [B, H, W] -> [B, 3, H, W]
@@ -21,19 +22,6 @@ Network = Callable[[Tensor, Tensor], Tensor]
 
 BATCH_PIXELS = 1024 * 1024  # so that a batch takes no more memory than the largest window does
 _LOOKAHEAD = 64  # windows of one gap among which a batch is sought
-
-
-class _Task(NamedTuple):
-    gap: Gap
-    window: Window
-
-    @property
-    def planes(self) -> np.ndarray:
-        return self.gap.planes[self.window.box]
-
-    @property
-    def unknown(self) -> np.ndarray:
-        return self.gap.unknown[self.window.box]
 
 
 def reduced(planes: np.ndarray, unknown: np.ndarray, shrink: int) -> tuple[Tensor, Tensor]:
@@ -49,18 +37,20 @@ def reduced(planes: np.ndarray, unknown: np.ndarray, shrink: int) -> tuple[Tenso
     return image.expand(3, -1, -1), hole
 
 
-def _paste(task: _Task, result: Tensor) -> None:
-    """Write `result` [3, h, w] into the window's target, which later windows may then look at."""
-    window, part = task.window, task.planes
+def paste(view: View, result: Tensor, detail_on: torch.device | None) -> None:
+    """Bring `result` [3, h, w] to the photo's size, and write it into the window's target."""
+    window, part = view.window, view.planes
     small = result if part.shape[2] == 3 else result.mean(0, keepdim=True)
     target = torch.from_numpy(window.target)
-    if window.shrink > 1:
+    if window.shrink == 1:
+        values = small.movedim(0, 2)[window.core][target]
+    elif detail_on is None:
         large = (enlarged(plane, window.shrink, part.shape, "bicubic") for plane in small)
+        values = torch.stack([plane[window.core][target] for plane in large], 1)
     else:
-        large = (plane for plane in small)
-    values = torch.stack([plane[window.core][target] for plane in large], 1)
-    store(part[window.core], window.target, values.numpy())
-    task.unknown[window.core] &= ~window.target
+        picture = view.tensors(detail_on)
+        values = add_detail(*picture, small.movedim(0, 2).to(detail_on), window.shrink)
+    view.finish(values)
 
 
 def _sees(window: Window, other: Window) -> bool:
@@ -71,7 +61,7 @@ def _sees(window: Window, other: Window) -> bool:
     )
 
 
-def _waves(gap: Gap, every: Iterable[Window]) -> Iterator[list[_Task]]:
+def _waves(gap: Gap, every: Iterable[Window]) -> Iterator[list[View]]:
     """The windows in sets whose members do not see each other.
 
     Two that do keep their order, so the result is that of running them one by one.
@@ -83,14 +73,14 @@ def _waves(gap: Gap, every: Iterable[Window]) -> Iterator[list[_Task]]:
             if any(_sees(window, other) or _sees(other, window) for other in waiting[:index]):
                 held.append(window)
             else:
-                ready.append(_Task(gap, window))
+                ready.append(View(gap, window))
         yield ready
 
 
-def _batches(tasks: Iterable[_Task]) -> Iterator[list[_Task]]:
+def _batches(views: Iterable[View]) -> Iterator[list[View]]:
     by_size = defaultdict(list)
-    for task in tasks:
-        by_size[tuple(-(-side // task.window.shrink) for side in task.unknown.shape)].append(task)
+    for view in views:
+        by_size[tuple(-(-side // view.window.shrink) for side in view.unknown.shape)].append(view)
     for (height, width), alike in by_size.items():
         count = max(1, BATCH_PIXELS // (max(height, MIN_SIDE) * max(width, MIN_SIDE)))
         yield from (alike[start : start + count] for start in range(0, len(alike), count))
@@ -104,8 +94,16 @@ def _up_to_three_planes(gap: Gap) -> list[Gap]:
     return [gap._replace(planes=gap.planes[:, :, :3]), black]
 
 
-def fill(gaps: Iterable[Gap], network: Network, reach: windows.Reach | None) -> None:
-    """Fill `gaps` in place, in windows within `reach`, or with None each as a whole frame."""
+def fill(
+    gaps: Iterable[Gap],
+    network: Network,
+    reach: windows.Reach | None,
+    detail_on: torch.device | None = None,
+) -> None:
+    """Fill `gaps` in place, in windows within `reach`, or with None each as a whole frame.
+
+    A reduced window gets its detail from a search on the device `detail_on`, or is only enlarged.
+    """
     series = [
         _waves(
             part, windows.windows(part.hole, reach) if reach else [windows.whole_frame(part.hole)]
@@ -115,7 +113,7 @@ def fill(gaps: Iterable[Gap], network: Network, reach: windows.Reach | None) -> 
     ]
     for waves in itertools.zip_longest(*series, fillvalue=()):
         for batch in _batches(itertools.chain(*waves)):
-            inputs = [reduced(task.planes, task.unknown, task.window.shrink) for task in batch]
+            inputs = [reduced(view.planes, view.unknown, view.window.shrink) for view in batch]
             results = network(*map(torch.stack, zip(*inputs, strict=True)))
-            for task, result in zip(batch, results, strict=True):
-                _paste(task, result)
+            for view, result in zip(batch, results, strict=True):
+                paste(view, result, detail_on)

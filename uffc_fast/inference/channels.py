@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from uffc_fast.data.pictures import pillow
-from uffc_fast.data.pictures.photo import CHANNELS, Photo, full_scale
+from uffc_fast.data.pictures.photo import CHANNELS, Photo
 from uffc_fast.data.pictures.strokes import bounds, grown
 
 _OPACITY_WEIGHT = 1000  # a palette's entry is chosen by its opacity first
@@ -19,13 +19,6 @@ class Gap(NamedTuple):
     planes: np.ndarray  # [H, W, 1, 3 or 4], of any type: grey, RGB, or inks with white at the top
     hole: np.ndarray  # boolean [H, W], and not empty
     unknown: np.ndarray  # the hole and whatever else is not to be looked at; a fill may change it
-
-
-def store(planes: np.ndarray, where: np.ndarray, values: np.ndarray) -> None:
-    """Write floats [N, C] from 0 to 1, which this changes, to `planes` in their own type."""
-    values.clip(0, 1, out=values)
-    values *= full_scale(planes.dtype)
-    planes[where] = values if planes.dtype.kind == "f" else values.round(out=values)
 
 
 def _matte_gaps(matte: np.ndarray, hole: np.ndarray) -> Iterator[Gap]:

@@ -2,8 +2,9 @@
 
 import itertools
 import logging
-from collections.abc import Iterable
-from typing import NamedTuple, get_args
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -13,11 +14,13 @@ from uffc_fast.data.pictures.photo import Photo
 from uffc_fast.data.pictures.strokes import grown
 from uffc_fast.errors import InputError
 from uffc_fast.hardware import Precision, pick_device
-from uffc_fast.inference import by_model, by_patches, channels, windows
+from uffc_fast.inference import arguments, by_model, by_patches, channels, windows
+from uffc_fast.inference.arguments import Masks, Picture, Place
 from uffc_fast.inference.channels import Gap
 from uffc_fast.inference.runner import Runner
 from uffc_fast.models.config import MIN_SIDE
 from uffc_fast.models.generator import Generator
+from uffc_fast.weights.models import load
 
 _log = logging.getLogger("uffc_fast")
 
@@ -33,11 +36,16 @@ class Settled(NamedTuple):
 
 
 def _check_effects(
-    has_model: bool, learns: bool, fit: bool, device: str | None, **for_a_network: object
+    model: object, learns: bool, fit: bool, device: str | None, **for_a_network: object
 ) -> None:
+    if not isinstance(model, Generator | str | os.PathLike | None):
+        raise InputError(
+            f"the model must be a generator, a name, a path or None, not {type(model).__name__}"
+        )
+    has_model = model is not None
     if has_model and learns and not fit:
         raise InputError("steps is for learning from the photo: add fit, or give no model")
-    if has_model and not learns and device is not None:
+    if isinstance(model, Generator) and not learns and device is not None:
         raise InputError(
             f"device has no effect on a model, which runs where it is: give model.to({device!r})"
         )
@@ -54,10 +62,11 @@ class Inpainter:
 
     def __init__(
         self,
-        model: Generator | None,
+        model: Generator | Place | None,
         *,
         precision: str | None = None,
         full: bool = False,
+        detail: bool = True,
         invert: bool = False,
         dilate: int = 0,
         large_hole: bool = False,
@@ -68,15 +77,17 @@ class Inpainter:
     ) -> None:
         """Choose how holes are read and filled.
 
-        `model`: it runs on the device that it is on. With None, holes are filled from patches.
+        `model`: a generator, which runs on the device that it is on; a name or path that `load`
+            takes; or None, to fill from patches of the photo.
         `precision`: float32, bfloat16 or float16; by default the model's own, where that is fast.
         `full`: run the whole frame, not windows round the holes.
+        `detail`: give a hole that the model filled at a reduced size fine detail from the photo.
         `invert`: take the rest of the mask as the hole, which makes it the black.
         `dilate`: grow the hole by this many pixels each way.
         `large_hole`: allow a hole of over 80 % of the photo.
         `fit`: learn from each photo first, by adapting a copy of `model` or else from scratch.
         `steps`: the most that it learns for. With no model, it implies `fit`.
-        `device`: where it searches with no model, and where it learns. By default a GPU, if any.
+        `device`: for a model given by name, for no model, and for learning. By default any GPU.
         `pack`: run a faster copy, which does not follow later changes to `model`.
 
         Raises `InputError` for an option that is out of range or would have no effect.
@@ -89,13 +100,32 @@ class Inpainter:
         if steps is not None and steps < 1:
             raise InputError(f"steps must be 1 or more, not {steps}")
         self._learns = fit or steps is not None
-        _check_effects(model is not None, self._learns, fit, device, precision=precision, full=full)
-        if device is not None:
+        _check_effects(model, self._learns, fit, device, precision=precision, full=full)
+        if not detail and (model is None or full):
+            raise InputError("detail is for a model's reduced windows, so it has no effect here")
+        if isinstance(model, str | os.PathLike):
+            model = load(model, device=pick_device(device))
+        elif device is not None:
             pick_device(device)
         self.invert = invert  # for whoever reads the mask
         self._model, self._precision, self._steps, self._device = model, precision, steps, device
         self._runner = None if model is None or fit else Runner(model, precision, pack)
-        self._full, self._dilate, self._large_hole = full, dilate, large_hole
+        self._full, self._detail, self._dilate, self._large_hole = full, detail, dilate, large_hole
+        self.takes_batches = self._runner is not None
+
+    def __call__(self, image: Picture | Sequence[Picture], mask: Masks = None) -> Any:
+        """A copy of `image` with the hole that `mask` shows filled.
+
+        `image` is a PIL image, an array, a tensor, a batch or a list, and comes back as the same
+        kind; or it is a path, and comes back as a PIL image. A batch or a list takes one mask for
+        each picture, or one for all. With no mask, the hole is the part that is not opaque.
+
+        Raises `InputError`, before any is filled, for an image or a mask that cannot be used.
+        """
+        given = arguments.unpack(image)
+        pairs = zip(given.photos, arguments.holes(mask, given, self.invert), strict=True)
+        self.fill_together([Settled(photo, self.settle(photo, drawn)) for photo, drawn in pairs])
+        return given.result()
 
     def _fillable(self, photo: Photo, drawn: np.ndarray) -> np.ndarray:
         (height, width), size = photo.seen.shape[:2], f"{drawn.shape[1]}x{drawn.shape[0]}"
@@ -129,27 +159,26 @@ class Inpainter:
             )
         return hole
 
-    def _by_model(self, gaps: list[Gap], runner: Runner, reach: windows.Reach) -> None:
-        def network(images: torch.Tensor, holes: torch.Tensor) -> torch.Tensor:
-            return torch.stack([runner(*pair) for pair in zip(images, holes, strict=True)])
-
-        by_model.fill(gaps, network, None if self._full else reach)
+    def _detail_on(self, model: Generator) -> torch.device | None:
+        return next(model.parameters()).device if self._detail else None
 
     def _learn_and_fill(self, gap: Gap) -> None:
         from uffc_fast.inference.fit import fit
 
         model, reach = fit(gap, self._model, self._steps, self._precision, self._device)
-        runner = Runner(model, self._precision)
+        runner, within = Runner(model, self._precision), None if self._full else reach
         if self._model is not None:
-            self._by_model([gap], runner, reach)
+            by_model.fill([gap], runner, within, self._detail_on(model))
             return
         guide = Gap(gap.planes.copy(), gap.hole, gap.unknown.copy())
-        self._by_model([guide], runner, reach)
+        by_model.fill([guide], runner, within)
         by_patches.fill(gap, pick_device(self._device), guide.planes)
 
     def _fill_gaps(self, gaps: list[Gap]) -> None:
         if self._runner is not None:
-            self._by_model(gaps, self._runner, windows.Reach.of(self._runner.model.config.size))
+            assert self._model is not None
+            reach = None if self._full else windows.Reach.of(self._model.config.size)
+            by_model.fill(gaps, self._runner, reach, self._detail_on(self._model))
             return
         for gap in gaps:
             if self._learns:

@@ -68,7 +68,7 @@ class _InPrecision:
 
 
 class Runner:
-    """A `windows.Fill`."""
+    """A `by_model.Network`."""
 
     def __init__(self, model: Generator, precision: str | None = None, pack: bool = False) -> None:
         """With `pack` it runs a faster copy, which no longer follows `model`'s weights.

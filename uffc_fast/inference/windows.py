@@ -39,12 +39,6 @@ class Window(NamedTuple):
     target: np.ndarray  # within `core`: the pixels that are
     shrink: int
 
-    def target_in_box(self, shape: tuple[int, ...]) -> np.ndarray:
-        """`target`, in an array of the `shape` of what `box` cuts out."""
-        whole = np.zeros(shape[:2], bool)
-        whole[self.core] = self.target
-        return whole
-
 
 def _pooled(mask: np.ndarray, how: np.ufunc) -> np.ndarray:
     for _ in range(2):  # whole rows at a time, which is many times faster than `reduceat`

@@ -4,6 +4,7 @@ The search is PatchMatch (Barnes et al., SIGGRAPH 2009) with every patch moving 
 its neighbours' offsets, and random ones round its own.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -15,9 +16,9 @@ from uffc_fast.patches import planes
 from uffc_fast.patches.levels import Level
 
 SIZE = 8  # pixels along a patch
+NOISE = 1e-4  # a squared distance below which one match is as good as another
 
-_NOISE = 1e-4  # a squared distance below which one match is as good as another
-_RADII = (1, 2, 6)  # of the random tries
+_RADII = (1, 3, 12)  # of the random tries
 _FRESH_TRIES = 16  # for a patch that has no match to start from
 _MOST_SOURCES = 2**14  # that random tries are drawn from; the rest are reached from those
 # Comparisons at once: a CPU's stay in its cache, and a card's must outweigh their launches.
@@ -31,24 +32,29 @@ class Likeness(NamedTuple):
     remoteness: float  # what each pixel of the way to the match adds to its cost, as a share
 
 
-def sources(level: Level) -> Tensor:
+def _sources(level: Level) -> Tensor:
     """Where the top left pixel of a patch to copy may lie."""
     spoiled = planes.any_within(level.touched | ~level.known, SIZE)
     return F.pad(~spoiled, (0, SIZE - 1, 0, SIZE - 1))
 
 
+def searchable(ladder: list[Level]) -> list[Level]:
+    """The levels, from the finest, up to the first that has no whole patch to copy."""
+    return list(itertools.takewhile(lambda level: _sources(level).any(), ladder))
+
+
 class Field:
     """The patches that touch the hole of `level`, one every `stride` pixels, and their matches.
 
-    `weight` [H, W] is how much each pixel counts in a comparison. The level must have `sources`,
-    and sides that `stride` divides. Call `start` or `inherit` first.
+    `weight` [H, W] is how much each pixel counts in a comparison. The level must be `searchable`,
+    with sides that `stride` divides. Call `start` or `inherit` first.
     """
 
     def __init__(self, level: Level, weight: Tensor, stride: int, likeness: Likeness) -> None:
         self.level, self.stride, self.likeness = level, stride, likeness
         self._weight = weight[:, :, None].contiguous()
         self._random = torch.Generator().manual_seed(0)  # on the CPU, for every device alike
-        self._allowed = sources(level)
+        self._allowed = _sources(level)
         every = self._allowed.flatten().nonzero()[:, 0]
         if len(every) > _MOST_SOURCES:
             every = every[self._integers(len(every), _MOST_SOURCES)]
@@ -116,7 +122,7 @@ class Field:
         refused = ~self._allowed.flatten()[theirs]
         theirs.masked_fill_(refused, 0)
         runs = self.chunks(*theirs.shape)
-        costs = torch.cat([self._distances(own[run], theirs[run]) for run in runs]) + _NOISE
+        costs = torch.cat([self._distances(own[run], theirs[run]) for run in runs]) + NOISE
         way = torch.hypot(*offsets.float().unbind(2)) * self.level.scale
         costs *= 1 + self.likeness.remoteness * way
         costs, best = costs.masked_fill_(refused, math.inf).min(1)
@@ -127,11 +133,14 @@ class Field:
         chosen = self._integers(len(self._sources), len(places), count)
         return self._sources[chosen] - places[:, None]
 
-    def start(self, suggestions: Tensor) -> None:
-        """Give each patch the best of some random offsets and of `suggestions` [K, 2]."""
-        shared = suggestions.expand(len(self.places), -1, -1)
-        tries = torch.cat([shared, self._anywhere(self.places, _FRESH_TRIES)], 1)
+    def start(self, rounds: int, suggestions: Tensor | None = None) -> None:
+        """Search for some `rounds`, from random offsets and any `suggestions` [K, 2]."""
+        tries = self._anywhere(self.places, _FRESH_TRIES)
+        if suggestions is not None:
+            tries = torch.cat([suggestions.expand(len(tries), -1, -1), tries], 1)
         self.offsets, self.costs = self._best(self.places, tries)
+        for _ in range(rounds):
+            self.search()
 
     def inherit(self, coarse: "Field") -> None:
         """Take the offsets of the field at half this size, and find new ones where those fail."""

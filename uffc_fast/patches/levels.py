@@ -14,7 +14,7 @@ Box = tuple[slice, slice]
 
 _KNOWN_SHARE = 0.6  # of a reduced pixel, for it to count as known
 _CONTRAST, _FLATTEST = 0.2, 1e-5  # standard deviations
-_CHROMA = 1.5  # a wrong hue shows more than a wrong brightness does
+_CHROMA = 2.0  # a wrong hue shows more than a wrong brightness does
 _TEXTURE = 1.0
 
 
@@ -70,12 +70,12 @@ class Colours:
         axes[:, 1:] *= _CHROMA
         self._axes, self._inverse = axes.to(image.device), axes.inverse().to(image.device)
 
-    def encode(self, image: Tensor, known: Tensor) -> Tensor:
-        """The colours of `image`, and zeros where it is not `known`."""
-        return (image - self._mean).masked_fill_(~known[:, :, None], 0) @ self._axes
+    def encode(self, image: Tensor) -> Tensor:
+        """The colours of any [..., C]."""
+        return (image - self._mean) @ self._axes
 
     def decode(self, colours: Tensor) -> Tensor:
-        """The way back, for any [..., C]."""
+        """The way back."""
         return colours @ self._inverse + self._mean
 
 
@@ -96,11 +96,16 @@ def texture(brightness: Tensor, known: Tensor) -> Tensor:
 
 def padded(x: Tensor, multiple: int) -> Tensor:
     """With zeros below and to the right, up to sides that `multiple` divides."""
+    if x.shape[0] % multiple == x.shape[1] % multiple == 0:
+        return x
     return F.pad(x, (0, 0) * (x.dim() - 2) + (0, -x.shape[1] % multiple, 0, -x.shape[0] % multiple))
 
 
-def pyramid(finest: Level, count: int) -> list[Level]:
-    """`count` levels, each half the size of the last. Unknown features must be zero."""
+def pyramid(finest: Level, count: int, whole: int = 0) -> list[Level]:
+    """`count` levels, each half the size of the last.
+
+    The first `whole` channels hold everywhere. The rest must be zero where they are not known.
+    """
     levels = [finest]
     sums, share, touched = finest.features, finest.known.float(), finest.touched
     for _ in range(count - 1):
@@ -108,6 +113,7 @@ def pyramid(finest: Level, count: int) -> list[Level]:
         touched = planes.any_within(touched, 2)[::2, ::2]
         known = share >= _KNOWN_SHARE
         features = sums * (known / share.clamp_min(planes.TINY))[:, :, None]
+        features[:, :, :whole] = sums[:, :, :whole]
         scale = 2 * levels[-1].scale
         levels.append(Level(features.contiguous(), finest.colours, known, touched, scale))
     return levels

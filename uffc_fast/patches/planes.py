@@ -42,16 +42,20 @@ def halved(x: Tensor) -> Tensor:
     return x.div_(64)
 
 
-def blurred(x: Tensor) -> Tensor:
-    """The mean of the 3x3 pixels round each, with the edge repeated."""
-    for _ in range(2):
-        total = x.clone()
-        total[1:] += x[:-1]
-        total[:-1] += x[1:]
-        total[0] += x[0]
-        total[-1] += x[-1]
-        x = total.transpose(0, 1)
-    return x.div_(9)
+def blurred(x: Tensor, times: int = 1) -> Tensor:
+    """The mean of the 3x3 pixels round each, with the edge repeated, `times` over."""
+    for dim in (0, 1) * times:
+        side = x.shape[dim]
+        wide = torch.cat([x.narrow(dim, 0, 1), x, x.narrow(dim, side - 1, 1)], dim)
+        x = (wide.narrow(dim, 0, side) + wide.narrow(dim, 2, side)).add_(x)
+    return x.div_(9**times)
+
+
+def largest_near(x: Tensor) -> Tensor:
+    """The largest of the 3x3 values round each of [H, W], wrapping round at the edges."""
+    for dim in (0, 1):
+        x = x.roll(1, dim).maximum(x.roll(-1, dim)).maximum(x)
+    return x
 
 
 def membrane(values: Tensor, weight: Tensor) -> Tensor:

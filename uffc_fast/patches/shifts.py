@@ -2,7 +2,7 @@
 
 A patch sees too little to carry a straight line or a regular pattern across a hole, but a shift
 along the line, or by a period, does so in one piece (He and Sun, ECCV 2012). Every shift is tried,
-by FFT.
+by FFT, for the whole ring and for each of a few sectors, since two lines need two shifts.
 """
 
 import math
@@ -13,92 +13,129 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 
 from uffc_fast.patches import planes
-from uffc_fast.patches.field import Likeness
-from uffc_fast.patches.levels import Level, bounds, depth
+from uffc_fast.patches.field import NOISE, Likeness
+from uffc_fast.patches.levels import Box, Level, bounds, depth
 
-_COUNT = 12
+_FOR_THE_WHOLE, _SECTORS, _FOR_A_SECTOR = 6, 4, 3  # shifts
 _RING = 5  # pixels in which the ring's weight falls to 1 / e; it ends at three times that
 _LEAST_RING, _LEAST_HOLE = 0.6, 0.7  # the shares of each that a shift must find known pixels for
 _SHARPNESS = 4
 _REMOTENESS = 0.2  # beside a patch's: a shift has to clear the whole hole
-_NOISE = 1e-4
 
 
-def _ring(level: Level) -> Tensor:
-    """Weights [H, W] that add up to one."""
-    box, weights = bounds(level.touched, 3 * _RING), level.features.new_zeros(level.known.shape)
-    distance = depth(~level.touched[box])
-    weights[box] = torch.exp(-distance / _RING) * (level.known[box] & (distance < 3 * _RING))
-    return weights / weights.sum().clamp_min(planes.TINY)
+class _Correlator:
+    """Compares a part of a level with every shift of it. A shift wraps round at the edges."""
+
+    def __init__(self, level: Level, likeness: Likeness) -> None:
+        self._level, self._likeness = level, likeness
+        self._size = [next_fast_len(side * 9 // 8, real=True) for side in level.known.shape]
+        values = level.features.permute(2, 0, 1)
+        self._moments = torch.cat([level.known[None], values.square().sum(0, True), values])
+        self._there = torch.fft.rfft2(self._moments, self._size)
+
+    def _mismatch(self, ring: Tensor, hole: Tensor) -> Tensor:
+        """By shift: the mean squared difference over `ring`, or infinity if too little is known."""
+        weighted = torch.cat([hole[None] / hole.sum(), ring / ring.sum() * self._moments])
+        spectra = torch.fft.rfft2(weighted, self._size).conj_physical_()
+        here, there, colours = spectra[1:], self._there, slice(2, 2 + self._level.colours)
+        squares = here[0] * there[1] + here[1] * there[0] - 2 * (here[2:] * there[2:]).sum(0)
+        gaps = here[0] * there[colours] - here[colours] * there[0]
+        sums = torch.fft.irfft2(
+            torch.cat([spectra[:2] * there[0], squares[None], gaps]), self._size
+        )
+        cover, overlap, means = sums[0], sums[1], sums[2:] / sums[1].clamp_min(_LEAST_RING)
+        costs = (means[0] - self._likeness.relit * means[1:].square().sum(0)).clamp_min_(0)
+        return costs.masked_fill_((overlap < _LEAST_RING) | (cover < _LEAST_HOLE), math.inf)
+
+    def best(self, ring: Tensor, hole: Tensor, count: int) -> Tensor:
+        """Up to `count` shifts [K, 2] that match the weights `ring` and clear the area `hole`."""
+        # Of two shifts that wrap to the same place, it is the one that keeps the hole's middle in.
+        middle = hole.nonzero().sum(0) // hole.sum()
+        down, across = (
+            (torch.arange(side, device=ring.device) + centre) % side - centre
+            for side, centre in zip(self._size, middle, strict=True)
+        )
+        way = torch.hypot(down[:, None].float(), across.float()) * self._level.scale
+        remoteness = _REMOTENESS * self._likeness.remoteness
+        scores = -(self._mismatch(ring, hole) + NOISE / 10) * (1 + remoteness * way)
+        is_peak = scores == planes.largest_near(scores)
+        scores, index = scores.masked_fill_(~is_peak, -math.inf).flatten().topk(count)
+        index = index[scores.isfinite()]
+        return torch.stack([down[index // len(across)], across[index % len(across)]], 1)
+
+
+def _sectors(hole: Tensor) -> Tensor:
+    """[H, W]: for each pixel, which is the nearest of a few points spread far apart in `hole`."""
+    axes = (torch.arange(side, device=hole.device) for side in hole.shape)
+    rows, columns = torch.meshgrid(*axes, indexing="ij")
+    distances = [rows + columns]  # so that the first is the farthest from a corner
+    for count in range(_SECTORS):
+        nearest = torch.stack(distances[min(count, 1) :]).amin(0)
+        row, column = divmod(int(torch.where(hole, nearest, -1).argmax()), hole.shape[1])
+        distances.append((rows - row).square() + (columns - column).square())
+    return torch.stack(distances[1:], 2).argmin(2)
 
 
 def best_shifts(level: Level, likeness: Likeness) -> Tensor:
-    """[K, 2], the best first. There are none if no shift brings known pixels over the hole."""
-    size = [next_fast_len(side * 3 // 2, real=True) for side in level.known.shape]
+    """[K, 2]. There are none if no shift brings known pixels over the hole."""
+    box, (height, width) = bounds(level.touched, 3 * _RING), level.known.shape
+    margins = (box[1].start, width - box[1].stop, box[0].start, height - box[0].stop)
+    touched = level.touched[box]
+    distance, sectors = depth(~touched), _sectors(touched)
+    ring = torch.exp(-distance / _RING) * (level.known[box] & (distance < 3 * _RING))
 
-    def spectrum(x: Tensor) -> Tensor:
-        return torch.fft.rfft2(x, size)
-
-    def by_shift(product: Tensor) -> Tensor:
-        return torch.fft.irfft2(product, size)
-
-    ring, touched = _ring(level), level.touched.float()
-    values = level.features.permute(2, 0, 1) * level.known
-    squares, colours = values.square().sum(0), slice(level.colours)
-    known_there, values_there = spectrum(level.known.float()), spectrum(values)
-    ring_here, values_here = spectrum(ring).conj(), spectrum(ring * values).conj()
-
-    overlap = by_shift(ring_here * known_there)
-    cover = by_shift(spectrum(touched / touched.sum()).conj() * known_there)
-    errors = by_shift(
-        ring_here * spectrum(squares)
-        + spectrum(ring * squares).conj() * known_there
-        - 2 * (values_here * values_there).sum(0)
-    )
-    gaps = by_shift(ring_here * values_there[colours] - values_here[colours] * known_there)
-    share = overlap.clamp_min(_LEAST_RING)
-    costs = (errors / share - likeness.relit * (gaps / share).square().sum(0)).clamp_min(0)
-
-    down, across = (torch.fft.fftfreq(n, 1 / n, device=costs.device).round() for n in size)
-    way = torch.hypot(down[:, None], across) * level.scale
-    costs = (costs + _NOISE / 10) * (1 + _REMOTENESS * likeness.remoteness * way)
-    costs[(overlap < _LEAST_RING) | (cover < _LEAST_HOLE) | (way == 0)] = math.inf
-    costs[costs > -F.max_pool2d(-costs[None], 3, 1, 1)[0]] = math.inf  # only the local minima
-    lowest, index = costs.flatten().topk(_COUNT, largest=False)
-    index = index[lowest.isfinite()]
-    return torch.stack([down[index // size[1]], across[index % size[1]]], 1).long()
+    correlator, found = _Correlator(level, likeness), [sectors.new_zeros(0, 2)]
+    parts = [
+        (sectors >= 0, _FOR_THE_WHOLE),
+        *((sectors == n, _FOR_A_SECTOR) for n in range(_SECTORS)),
+    ]
+    for part, count in parts:
+        weights, hole = F.pad(ring * part, margins), F.pad(touched & part, margins)
+        if weights.any() and hole.any():
+            found.append(correlator.best(weights, hole, count))
+    return torch.cat(found).unique(dim=0)
 
 
-def _local_mean(x: Tensor) -> Tensor:
-    return planes.blurred(planes.blurred(planes.blurred(x)))
+def _fit(misses: Tensor, compared: Tensor, colours: int, relit: float) -> tuple[Tensor, Tensor]:
+    """From what each shift misses the ring by: that, spread over the hole, and the shift's say.
+
+    Both vary slowly, so they are worked out at half the size.
+    """
+    squares = misses.square().sum(3, keepdim=True)
+    share, squares, small = (planes.pooled(x, 2) for x in (compared, squares, misses))
+    near = planes.blurred(torch.cat([share, squares, small[..., :colours]], 3))
+    means = near[..., 1:] / near[..., :1].clamp_min(planes.TINY)
+    errors = (means[..., :1] - relit * means[..., 1:].square().sum(3, keepdim=True)).clamp_min_(0)
+    on_ring = torch.cat([errors, small / share.clamp_min(planes.TINY)], 3)
+    spread = planes.membrane(on_ring, (share > 0).float())
+    say = (spread[..., :1] + NOISE) ** -_SHARPNESS * (share.sum((0, 1)) > 0)
+    return planes.enlarged(spread[..., 1:], 2, misses.shape), planes.enlarged(say, 2, misses.shape)
 
 
-def _blend(level: Level, shifts: Tensor, relit: float, box: tuple[slice, slice]) -> Tensor:
-    """[h, w, C + 1]: the shifted pictures, each where it fits the ring nearby; and if any did."""
+def _blend(level: Level, shifts: Tensor, relit: float, box: Box) -> tuple[Tensor, Tensor]:
+    """The shifted pictures in `box`, each where it fits the ring nearby; and where any reaches."""
     height, width = level.known.shape
     rows, columns = (torch.arange(s.start, s.stop, device=shifts.device) for s in box)
     rows, columns = rows[:, None, None] + shifts[:, 0], columns[None, :, None] + shifts[:, 1]
     inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-    there = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
-    copies, usable = level.features[there], (inside & level.known[there])[..., None]  # [h, w, K, C]
+    there = (rows.clamp(0, height - 1) * width + columns.clamp(0, width - 1)).flatten()
+    copies = level.features.flatten(0, 1).index_select(0, there).view(*inside.shape, -1)
+    usable = (inside & level.known.flatten()[there].view_as(inside))[..., None]  # [h, w, K, 1]
 
-    both = (usable & level.known[box][:, :, None, None]).float()
-    misses = (level.features[box][:, :, None] - copies) * both
-    count = _local_mean(both).clamp_min(planes.TINY)
-    errors = _local_mean(misses.square().sum(3, keepdim=True)) / count
-    errors -= relit * (_local_mean(misses) / count).square().sum(3, keepdim=True)
-    spread = planes.membrane(torch.cat([misses, errors.clamp_min(0)], 3), both)
-    say = usable * (spread[..., -1:] + _NOISE) ** -_SHARPNESS
-    mean = ((copies + spread[..., :-1]) * say).sum(2) / say.sum(2).clamp_min(planes.TINY)
-    return torch.cat([mean, usable.any(2)], 2)
+    compared = (usable & level.known[box][:, :, None, None]).float()
+    misses = (level.features[box][:, :, None] - copies).mul_(compared)
+    correction, say = _fit(misses, compared, level.colours, relit)
+    say = say * usable
+    total = say.sum(2)
+    return copies.add_(correction).mul_(say).sum(2) / total.clamp_min(planes.TINY), total > 0
 
 
-def guess(level: Level, shifts: Tensor, relit: float) -> None:
+def guess(level: Level, shifts: Tensor | None, relit: float) -> None:
     """Fill the hole of `level` from `shifts`, and smoothly wherever none of them reaches."""
-    box = bounds(level.touched, 3 * _RING)
+    box = bounds(level.touched, 2 * _RING)
     features, settled = level.features[box], level.known[box][:, :, None]
-    if len(shifts):
-        blend = _blend(level, shifts, relit, box)
-        features.copy_(torch.where(settled, features, blend[:, :, :-1]))
-        settled = settled | (blend[:, :, -1:] > 0)
+    if shifts is not None and len(shifts):
+        blend, reached = _blend(level, shifts, relit, box)
+        features.copy_(torch.where(settled, features, blend))
+        settled = settled | reached
     features.copy_(planes.membrane(features, settled.float()))

@@ -7,11 +7,14 @@ import itertools
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from uffc_fast.patches import planes
+from uffc_fast.patches import levels, planes
 from uffc_fast.patches.field import SIZE, Field
 from uffc_fast.patches.levels import Box
+
+_MOST_GAIN = 1.6
 
 
 def _ballots(field: Field, picture: Tensor, run: slice, sharpness: float, relit: float) -> Tensor:
@@ -28,14 +31,10 @@ def _ballots(field: Field, picture: Tensor, run: slice, sharpness: float, relit:
     return torch.cat([matches.mul_(say), say], 2)
 
 
-def tally(
+def _tally(
     field: Field, picture: Tensor, sharpness: float, relit: float
 ) -> tuple[Box, Tensor, Tensor]:
-    """What the matches make of `picture`: a box round them, its pixels, and which got any vote.
-
-    A match's weight is its cost to the power of minus `sharpness`. `relit` is the share of the way
-    that its mean colour is moved towards that of the patch it replaces.
-    """
+    """What the matches make of `picture`: a box round them, its pixels, and which got any vote."""
     stride, span = field.stride, SIZE // field.stride
     first = field.places.amin(0)
     cells = (field.places - first) // stride
@@ -57,13 +56,39 @@ def tally(
     return box, sums[:, :, :-1] / torch.where(voted, sums[:, :, -1], 1)[:, :, None], voted
 
 
-def vote(field: Field, sharpness: float) -> None:
-    """Replace the estimate in the hole of the field's level, with no step at its edge.
+def seamless(field: Field, picture: Tensor, sharpness: float, relit: float) -> tuple[Box, Tensor]:
+    """A box round the hole, and the part of `picture` in it with the hole as the matches vote.
 
-    Where the matches miss the known pixels round the hole, that error is spread smoothly inward.
+    A match's weight is its cost to the power of minus `sharpness`. `relit` is the share of the way
+    that its mean colour is moved towards that of the patch it replaces. Where the matches miss the
+    known pixels round the hole, that error is spread smoothly inward, which leaves no step.
     """
-    level = field.level
-    box, result, voted = tally(field, level.features, sharpness, field.likeness.relit)
-    features, known = level.features[box], level.known[box]
-    result += planes.membrane(features - result, (voted & known)[:, :, None].float())
-    features.copy_(torch.where((level.touched[box] & ~known)[:, :, None], result, features))
+    box, result, voted = _tally(field, picture, sharpness, relit)
+    level, before = field.level, picture[box]
+    hole = level.touched[box] & ~level.known[box]
+    # Beside the hole, texture was measured from too few pixels to be held to.
+    with_rim = planes.any_within(F.pad(hole, (1, 2, 1, 2)), 4) & voted
+    is_colour = torch.arange(picture.shape[2], device=picture.device) < level.colours
+    replaced = torch.where(is_colour, hole[:, :, None], with_rim[:, :, None])
+    anchors = (voted & level.known[box])[:, :, None] & ~replaced
+    result += planes.membrane(before - result, anchors.float())
+    return box, torch.where(replaced, result, before)
+
+
+def vote(field: Field, sharpness: float, channels: slice = slice(None)) -> None:
+    """Replace the estimate of some `channels` in the hole of the field's level."""
+    features = field.level.features
+    box, result = seamless(field, features, sharpness, field.likeness.relit)
+    features[box][:, :, channels] = result[:, :, channels]
+
+
+def crisp(colours: Tensor, brightness: Tensor, steepness: Tensor) -> Tensor:
+    """`colours` [H, W, C] with the fine contrast given back that a mean of patches loses.
+
+    `brightness` [H, W] is theirs, and `steepness` [H, W, 2] the voted `levels.texture` of the
+    patches. Where the patches agree, as along an edge, nothing changes.
+    """
+    left = levels.texture(brightness, torch.ones_like(brightness, dtype=torch.bool))
+    wanted, left = (planes.blurred(x.sum(2, keepdim=True), 3) for x in (steepness, left))
+    gain = (wanted / left.clamp_min(planes.TINY)).clamp_(1, _MOST_GAIN)
+    return planes.blurred(colours, 2).lerp_(colours, gain)

@@ -5,6 +5,7 @@ Pixels under the user's mask are zeroed before anything else sees them, and no l
 """
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
@@ -33,7 +34,7 @@ _HELD_OUT_PATCHES = 4
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a photo is learned. The values were chosen with bench/single_photo.py."""
+    """How a photo is learned. The loss is L1 alone, since one that rewards grain teaches a mesh."""
 
     steps: int = 300
     batch: int = 2
@@ -41,7 +42,6 @@ class Recipe:
     crop: int = 128
     thickest: int = 80  # a thicker hole is reduced, with its surroundings, until it is not
     surround: int = 64  # how far beyond a window the crops come from
-    grain: float = 20.0
     check_every: int = 30
     patience: int = 4  # checks
 
@@ -132,6 +132,30 @@ def _mean_error(task: Inpainting, held_out: Batch) -> float:
     return float((difference * batch.valid).abs().mean())
 
 
+class _Best:
+    """The weights of a task's EMA that have done best on the held-out patches."""
+
+    def __init__(self, task: Inpainting, held_out: Batch | None) -> None:
+        self._task, self._held_out = task, held_out
+        self._error, self._weights = math.inf, dict[str, Tensor]()
+        self.checks_since = 0
+
+    def check(self) -> None:
+        """Score the EMA as it is now, and keep it if it is the best."""
+        if self._held_out is None:
+            return
+        self.checks_since += 1
+        if (error := _mean_error(self._task, self._held_out)) < self._error:
+            self._error, self.checks_since = error, 0
+            self._weights = copy.deepcopy(self._task.ema.state_dict())
+
+    def model(self) -> Generator:
+        """The EMA, with the kept weights put back."""
+        if self._weights:
+            self._task.ema.load_state_dict(self._weights)
+        return self._task.ema
+
+
 def _config(recipe: Recipe, start: Generator | None, precision: str | None) -> TrainConfig:
     base = preset("tiny")
     config = updated(
@@ -145,7 +169,6 @@ def _config(recipe: Recipe, start: Generator | None, precision: str | None) -> T
             "average": 0.95,
             "precision": precision or "auto",
             "model.size": recipe.crop,
-            "loss.grain": recipe.grain,
         },
     )
     if start is None:
@@ -162,7 +185,9 @@ def train(
     precision: str | None,
     device: torch.device,
 ) -> Generator:
-    """Train on `regions` until the held-out patches stop improving, and return the EMA.
+    """Train on `regions` until the held-out patches stop improving, and return the best EMA.
+
+    A photo that is too small to hold any patch out gets the last.
 
     Args:
         regions: at least one. Their `held_out` is set here.
@@ -185,22 +210,19 @@ def train(
     task = Inpainting(config, device, built)
     trainer = Trainer(task, graphs=device.type == "cuda")
 
-    best = float("inf")
-    checks_since_best = 0
+    best = _Best(task, held_out)
+    if start is not None:
+        best.check()
     with torch.enable_grad(), progress("learning from the photo", config.steps) as bar:
         for step in range(config.steps):
             chosen = rng.integers(len(regions), size=recipe.batch)
             batch = _stacked([_sample(rng, regions[i], (height, width)) for i in chosen])
             terms = trainer.step(batch, step)
             bar.advance()
-            if (step + 1) % recipe.check_every:
+            if (step + 1) % recipe.check_every and step + 1 < config.steps:
                 continue
             trainer.optimiser.check_progress(terms, step)
-            if held_out is None:
-                continue
-            error = _mean_error(task, held_out)
-            checks_since_best = 0 if error < best else checks_since_best + 1
-            best = min(best, error)
-            if checks_since_best >= recipe.patience:
+            best.check()
+            if best.checks_since >= recipe.patience:
                 break
-    return task.ema
+    return best.model()
