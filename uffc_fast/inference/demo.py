@@ -1,4 +1,4 @@
-"""The demonstration: a hole in a photo of bricks, filled by learning from the rest of it."""
+"""The demonstration: a hole in a photo of bricks, filled after a UFFC model learns the rest."""
 
 from pathlib import Path
 
