@@ -3,6 +3,8 @@
 The library is imported inside the commands, so that `--help` does not wait for torch.
 """
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -71,14 +73,22 @@ def _configure_output() -> None:
         logging.lastResort.setLevel(logging.INFO)
 
 
+def _tune_the_process() -> None:
+    # Huge pages for PyTorch's large CPU tensors, which otherwise fault in 4 KiB at a time.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Full collections would walk PyTorch's objects for a second as it loads, and again at exit.
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 1000)
+    atexit.register(gc.freeze)
+
+
 def main(args: list[str] | None = None) -> None:
     """Run the command with `args`, by default the process's own.
 
     Raises:
         SystemExit: always. A failure that the user can mend is one line, not a traceback.
     """
-    # Huge pages for PyTorch's large CPU tensors, which otherwise fault in 4 KiB at a time.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    _tune_the_process()
     _configure_output()
     try:
         app(args, prog_name="uffc")
