@@ -102,4 +102,12 @@ struct Destination {
   }
 };
 
+// Calls `visit(pixel, first channel)` for every vector of an image.
+template <class Visit>
+inline void each_vector(int64_t pixels, int channels, int threads, Visit visit) {
+#pragma omp parallel for num_threads(threads) firstprivate(visit)
+  for (int64_t pixel = 0; pixel < pixels; ++pixel)
+    for (int c = 0; c < channels; c += kLanes) visit(pixel, c);
+}
+
 }  // namespace uffc

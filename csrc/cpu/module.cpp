@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "batchnorm.h"
 #include "fourier.h"
 #include "winograd.h"
 
@@ -16,9 +17,8 @@ namespace {
 using WithoutTheGil = py::call_guard<py::gil_scoped_release>;
 
 void finish(Image x, int64_t pixels, int channels, Destination to, int threads) {
-#pragma omp parallel for num_threads(threads) firstprivate(x, to)
-  for (int64_t pixel = 0; pixel < pixels; ++pixel)
-    for (int c = 0; c < channels; c += kLanes) to.store(pixel, c, x.load(pixel, c));
+  each_vector(pixels, channels, threads,
+              [=](int64_t pixel, int c) { to.store(pixel, c, x.load(pixel, c)); });
 }
 
 template <int Side>
@@ -42,6 +42,13 @@ PYBIND11_MODULE(UFFC_MODULE, module) {
       .def(py::init<int, int, int, int, float, float, uintptr_t>());
   module.def("to_spectrum", to_spectrum, WithoutTheGil());
   module.def("from_spectrum", from_spectrum, WithoutTheGil());
+  py::class_<Norm>(module, "Norm", py::module_local()).def(py::init<Image, Image, Image, float>());
+  py::class_<Reduction>(module, "Reduction", py::module_local())
+      .def(py::init<int64_t, int, int, Image>());
+  module.def("partial_moments", partial_moments, WithoutTheGil());
+  module.def("partial_sums", partial_sums, WithoutTheGil());
+  module.def("norm_relu", norm_relu, WithoutTheGil());
+  module.def("norm_relu_backward", norm_relu_backward, WithoutTheGil());
   define_transforms<3>(module);
   define_transforms<4>(module);
   define_transforms<6>(module);

@@ -1,6 +1,7 @@
 """The C++ passes, for each width of vector, against the library's primitives in float64."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tests.kernels.test_primitives import BF16, DILATED, F32, TOLERANCE, ZERO_PA
 from uffc_fast.models.units import FourierUnit
 from uffc_fast.ops.backends.cpu import CPU, passes, primitives
 from uffc_fast.ops.backends.cpu.transforms import CpuTransforms
-from uffc_fast.ops.backends.protocol import Epilogue, Geometry
+from uffc_fast.ops.backends.protocol import Epilogue, Geometry, NormParams
 from uffc_fast.ops.backends.torch import TORCH
 
 _RUNNABLE = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2"]}
@@ -25,9 +26,7 @@ def _each_build(request, monkeypatch):
         pytest.skip("the CPU's passes are not built")
     monkeypatch.setattr(passes, "module", lambda: built)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
-    monkeypatch.setattr(primitives, "_LEAST_CHANNELS", 1)
-    monkeypatch.setattr(primitives, "_LEAST_TILES", 1)
+    monkeypatch.setattr(primitives, "_winograd_pays", lambda *_: True)
     monkeypatch.setattr(CpuTransforms, "forward_run", 5)
     monkeypatch.setattr(CpuTransforms, "backward_run", 5)
     torch.use_deterministic_algorithms(True)  # so that an element that is never written is NaN
@@ -101,6 +100,32 @@ def test_sign_bits(size, kernel, geometry, dtype):
     for gate in (CPU.gate, TORCH.gate):
         assert torch.equal(gate(grad, signs), grad * (out > 0))
     check("convolve", dtype, x, weight, None, geometry, Epilogue(gate=signs))
+
+
+@pytest.mark.parametrize("leak", [0.0, 0.2])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((2, 3, 3, 16), F32), ((1, 91, 91, 48), F32), ((2, 9, 8, 80), BF16)]
+)
+def test_batch_norm(shape, dtype, leak):
+    x, grad, residual = (fenced(*shape, dtype=dtype) for _ in range(3))
+    x.add_(20)  # where a variance from sums of squares would lose its digits
+    weight, bias = fenced(shape[3]), fenced(shape[3])
+    _, mean, var = check("batch_norm_relu", dtype, x, weight, bias, 1e-5, residual, leak)
+    norm = NormParams(weight, bias, mean, var, 1e-5, leak)
+    check("norm_relu", dtype, x, norm, None)
+    grad *= ((x - mean) * (var + 1e-5).rsqrt() * weight + bias).abs() > 1e-4  # clear of the kink
+    for batch in (True, False):
+        check("norm_relu_backward", dtype, grad, x, norm, batch)
+
+
+def test_threads_keep_their_own_scratch():
+    images, weight = [fenced(1, 16, 16, 32) for _ in range(32)], fenced(32, 32, 3, 3)
+
+    def convolve(x):
+        return CPU.convolve(x, weight, None, Geometry())
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, list(pool.map(convolve, images)), map(convolve, images)))
 
 
 def test_bfloat16_is_rounded_as_pytorch_does_and_a_nan_survives_the_relu():

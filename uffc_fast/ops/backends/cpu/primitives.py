@@ -1,6 +1,7 @@
 """Where the CPU does better than the plain library calls."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from uffc_fast.kernels.problem import new_signs
 from uffc_fast.ops.backends import winograd
-from uffc_fast.ops.backends.cpu import fourier, library, passes, tap_products
+from uffc_fast.ops.backends.cpu import batchnorm, fourier, library, passes, tap_products
 from uffc_fast.ops.backends.cpu.transforms import CpuTransforms
-from uffc_fast.ops.backends.protocol import PLAIN, ConvolutionGrads, Epilogue, Geometry
+from uffc_fast.ops.backends.protocol import PLAIN, ConvolutionGrads, Epilogue, Geometry, NormParams
 from uffc_fast.ops.backends.torch.convolution import AtenGeometry
 from uffc_fast.ops.backends.torch.epilogue import apply_, pack_signs
 from uffc_fast.ops.backends.torch.primitives import TorchPrimitives
@@ -19,8 +20,12 @@ from uffc_fast.ops.backends.torch.primitives import TorchPrimitives
 Method = TypeVar("Method", bound=Callable[..., object])
 
 _CACHED_ELEMENTS = 1 << 19
-_LEAST_CHANNELS, _LEAST_TILES = 64, 32  # from which Winograd's products repay the transforms
 _WINOGRAD = winograd.Winograd(CpuTransforms())
+
+# From these, Winograd's products repay the transforms of the images, and those of the weights.
+_LEAST_CHANNELS = 128
+_LEAST_TILES = {torch.float32: 32, torch.bfloat16: 80}
+_LEAST_SHARE = 500_000  # multiplications for each thread in a product, to repay its call
 
 
 def _rows(argument: object, rows: slice) -> object:
@@ -51,16 +56,26 @@ def _a_few_images_at_a_time(method: Method) -> Method:
     return cast(Method, run)
 
 
-def _takes_winograd(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+def _winograd_pays(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     """A quarter of the work in float32 beats all of it in bfloat16, unless the CPU has AMX."""
-    if not (winograd.applies(weight, geometry) and passes.takes(x, len(weight), weight.dtype)):
-        return False
     if x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():
+        return False
+    tiles, channels = len(winograd.tiles_of(x, geometry).every), (x.shape[-1], len(weight))
+    share = (
+        min(tiles, CpuTransforms.forward_run or tiles)
+        * math.prod(channels)
+        / torch.get_num_threads()
+    )
+    large = min(channels) >= _LEAST_CHANNELS and tiles >= _LEAST_TILES[x.dtype]
+    return large and share >= _LEAST_SHARE
+
+
+def _takes_winograd(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    if not (winograd.applies(weight, geometry) and passes.takes(x, len(weight), weight.dtype)):
         return False
     _, height, width, inputs = x.shape
     fits = inputs <= weight.shape[1] and min(height, width) > geometry.reflection(weight)
-    wide = min(inputs, len(weight)) >= _LEAST_CHANNELS
-    return fits and wide and len(winograd.tiles_of(x, geometry).every) >= _LEAST_TILES
+    return fits and _winograd_pays(x, weight, geometry)
 
 
 class CpuPrimitives(TorchPrimitives):
@@ -99,6 +114,34 @@ class CpuPrimitives(TorchPrimitives):
         if epilogue.is_empty or not passes.takes(x):
             return apply_(x, epilogue)
         return passes.finish(x, epilogue, out=x)
+
+    def batch_norm_relu(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        residual: Tensor | None,
+        leak: float = 0.0,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if not passes.takes(x):
+            return super().batch_norm_relu(x, weight, bias, eps, residual, leak)
+        mean, var = batchnorm.moments(x)
+        return (
+            self.norm_relu(x, NormParams(weight, bias, mean, var, eps, leak), residual),
+            mean,
+            var,
+        )
+
+    def norm_relu(self, x: Tensor, norm: NormParams, residual: Tensor | None) -> Tensor:
+        way = batchnorm.norm_relu if passes.takes(x) else super().norm_relu
+        return way(x, norm, residual)
+
+    def norm_relu_backward(
+        self, grad: Tensor, x: Tensor, norm: NormParams, batch_statistics: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        way = batchnorm.norm_relu_backward if passes.takes(x) else super().norm_relu_backward
+        return way(grad, x, norm, batch_statistics)
 
     def gate(self, grad: Tensor, signs: Tensor) -> Tensor:
         if not passes.takes(grad):

@@ -1,6 +1,7 @@
 """Winograd's transforms on a CPU. Its products are float32 whatever the image's type."""
 
 import functools
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -15,7 +16,7 @@ from uffc_fast.ops.backends.torch import position as position_map
 from uffc_fast.ops.backends.torch.padding import roll_rows
 from uffc_fast.ops.tensors import from_taps
 
-Points = Sequence[Tensor]  # 36 contiguous matrices
+Points = Sequence[Tensor]  # 36 contiguous matrices, as the products come
 
 _CACHE_LINE = 16  # elements
 
@@ -51,14 +52,28 @@ def _addresses(points: Points) -> list[int]:
     return [matrix.data_ptr() for matrix in points]
 
 
-def _to_points(x: Tensor, run: object, matrix: toom_cook.Matrix, shape: tuple[int, int]) -> Points:
-    # A line apart, or all 36 would compete for one set of the cache.
-    count = shape[0] * shape[1]
-    points = x.new_empty(36, count + _CACHE_LINE, dtype=torch.float32)[:, :count]
-    matrices, addresses = points.unflatten(1, shape).unbind(), passes.Addresses()
-    threads = torch.get_num_threads()
-    passes.module().to_points(run, matrix, addresses.image(x), _addresses(matrices), threads)
-    return matrices
+class _Scratch(threading.local):
+    """Memory for each kind of operand, kept since fresh pages cost more than a transform."""
+
+    def __init__(self) -> None:
+        self._rooms: dict[str, Tensor] = {}
+
+    def take(self, kind: str, rows: int, columns: int) -> Tensor:
+        """float32 [36, rows, columns], until this thread next takes that `kind`."""
+        pitch = rows * columns + _CACHE_LINE  # or all 36 would compete for one set of the cache
+        if kind not in self._rooms or len(self._rooms[kind]) < 36 * pitch:
+            with torch.inference_mode(False):
+                self._rooms[kind] = torch.empty(36 * pitch, dtype=torch.float32, device="cpu")
+        return self._rooms[kind].as_strided((36, rows, columns), (pitch, columns, 1))
+
+
+_SCRATCH = _Scratch()
+
+
+def _to_points(x: Tensor, run: object, matrix: toom_cook.Matrix, out: Tensor) -> Tensor:
+    addresses, threads = passes.Addresses(), torch.get_num_threads()
+    passes.module().to_points(run, matrix, addresses.image(x), _addresses(out.unbind()), threads)
+    return out
 
 
 def _from_points(
@@ -87,30 +102,39 @@ class CpuTransforms:
     backward_run: int | None = 320
     keeps_weights = False  # reading four times as much from memory is no quicker
 
-    def weights(self, taps: Tensor, like: Tensor) -> Points:
+    def weights(self, taps: Tensor, like: Tensor) -> Tensor:
         shape = (len(taps), like.shape[-1])
-        return _to_points(taps, _filters(*shape), toom_cook.WEIGHT, shape)
+        return _to_points(
+            taps, _filters(*shape), toom_cook.WEIGHT, _SCRATCH.take("weights", *shape)
+        )
 
     @staticmethod
-    def _transformed(x: Tensor, tiles: Tiles, run: range, matrix: toom_cook.Matrix) -> Points:
+    def _transformed(
+        kind: str, x: Tensor, tiles: Tiles, run: range, matrix: toom_cook.Matrix
+    ) -> Tensor:
         channels, side = x.shape[-1], len(matrix[0])
-        return _to_points(x, _run(tiles, run, side, channels), matrix, (len(run), channels))
+        return _to_points(
+            x, _run(tiles, run, side, channels), matrix, _SCRATCH.take(kind, len(run), channels)
+        )
 
-    def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Points:
-        return self._transformed(x, tiles, run, toom_cook.INPUT)
+    def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Tensor:
+        return self._transformed("inputs", x, tiles, run, toom_cook.INPUT)
 
-    def gradients(self, grad: Tensor, tiles: Tiles, run: range) -> Points:
-        return self._transformed(grad, tiles, run, toom_cook.GRADIENT)
+    def gradients(self, grad: Tensor, tiles: Tiles, run: range) -> Tensor:
+        return self._transformed("gradients", grad, tiles, run, toom_cook.GRADIENT)
 
-    def multiply(self, rows: Points, weights: Points, adjoint: bool) -> Points:
-        return [product(a, b if adjoint else b.T) for a, b in zip(rows, weights, strict=True)]
+    def multiply(self, rows: Tensor, weights: Tensor, adjoint: bool) -> Points:
+        return list(map(product, rows, weights if adjoint else weights.mT))
 
     def correlate(
-        self, gradients: Points, x: Tensor, tiles: Tiles, run: range, so_far: Points | None
+        self, gradients: Tensor, x: Tensor, tiles: Tiles, run: range, so_far: Points | None
     ) -> Points:
-        inputs = self.inputs(x, tiles, run)
-        earlier = [None] * 36 if so_far is None else so_far
-        return [product(a.T, b, c) for a, b, c in zip(gradients, inputs, earlier, strict=True)]
+        """The first operand must be copied, so it is the narrower: with K < N this is [K, N]."""
+        operands = (gradients, self.inputs(x, tiles, run))
+        narrower, wider = sorted(operands, key=lambda points: points.shape[2])
+        turned = _SCRATCH.take("turned", narrower.shape[2], len(run)).copy_(narrower.mT)
+        earlier = [] if so_far is None else [so_far]
+        return list(map(product, turned, wider, *earlier))
 
     def outputs(
         self,
@@ -146,7 +170,12 @@ class CpuTransforms:
         return spread if epilogue.is_empty else passes.finish(spread, epilogue, out=spread)
 
     def weight_gradient(self, sums: Points, out: Tensor) -> None:
-        _from_points(sums, _filters(*sums[0].shape), toom_cook.WEIGHT_GRADIENT, out)
+        rows, columns = sums[0].shape
+        is_turned = rows != len(out)
+        taps = out.new_empty(rows, 9, columns) if is_turned else out
+        _from_points(sums, _filters(rows, columns), toom_cook.WEIGHT_GRADIENT, taps)
+        if is_turned:
+            out[:, :, :rows] = taps.transpose(0, 2)
 
     def map_term(self, position: Tensor, taps: Tensor, tiles: Tiles) -> Tensor:
         like = position.new_empty(0, dtype=torch.float32)
