@@ -117,22 +117,26 @@ def test_a_fill_shows_only_once_it_is_whole_and_a_failed_one_never(serve, held):
 
 
 def test_tiles_show_the_photo_at_every_level_and_follow_a_fill(serve):
-    pixels = np.asarray(Image.fromarray(PHOTO).resize((4203, 601), Image.Resampling.BILINEAR))
+    image = Image.fromarray(PHOTO).resize((4203, 601), Image.Resampling.BILINEAR)
+    pixels = np.asarray(image.convert("RGBA"))  # with alpha, every level is lossless
     client = serve()
     photo = client.open(encoded(pixels, "TIFF"))
     assert client.post(f"{photo}/fill", rectangle(1990, 470, 2120, 560)).json["levels"] == 5
     layers = {"original": pixels, "current": client.get(f"{photo}/result.tif").pixels}
     for layer, whole in layers.items():
         for level in range(5):
-            expected = np.asarray(Image.fromarray(whole).reduce(2**level), int)
+            first = min(2**level, 4)  # coarser levels are made from this one
+            expected = np.asarray(Image.fromarray(whole).reduce(first).reduce(2**level // first))
             rows, columns = (range(-(-side // 512)) for side in expected.shape[:2])
             at = f"{photo}/tiles/{layer}/{level}"
             grid = [
                 [client.get(f"{at}/{column}/{row}").pixels for column in columns] for row in rows
             ]
-            difference = np.abs(np.vstack([np.hstack(row) for row in grid]) - expected)
-            assert difference.max() <= (24 if level else 0)
+            assert np.array_equal(np.vstack([np.hstack(row) for row in grid]), expected)
     assert np.abs(layers["current"].astype(int) - pixels).max() > 80
+    opaque = client.get(f"{client.open(encoded(image, 'TIFF'))}/tiles/current/1/0/0")
+    assert opaque.image.format == "JPEG"
+    assert np.abs(opaque.pixels - np.asarray(image.reduce(2), int)[:, :512]).mean() < 2
     for missing in ("current/5/0/0", "current/0/9/0", f"current/{10**30}/0/0", "other/0/0/0"):
         assert client.get(f"{photo}/tiles/{missing}").status == 404
 
