@@ -102,6 +102,10 @@ def test_with_a_mouse_from_painting_to_the_download(visit, serve, inpainter):
     assert not mask[[50, 27, 50, 190], [27, 60, 100, 290]].any()
     assert np.array_equal(mask[:, 400:], hole(mask.shape, 480, 200, 560, 260)[:, 400:])
 
+    expect(page.get_by_role("alert")).to_be_hidden()
+    assert np.array_equal(download(page, "PNG")[1], PIXELS)
+    expect(page.get_by_role("alert")).to_contain_text("Press Fill")
+
     filled = uf.inpaint(inpainter, PIXELS, mask)
     assert (filled[230, 520] != PIXELS[230, 520]).any()
     page.click("#fill")
@@ -125,6 +129,39 @@ def test_with_a_mouse_from_painting_to_the_download(visit, serve, inpainter):
     at_actual_size(page)
     page.mouse.wheel(0, -400 * np.log(2))
     expect(page.locator("#fit")).to_have_text("200%")
+
+
+def test_a_duplicated_tab_leaves_the_first_ones_fills_alone(browser, serve):
+    client, context = serve(given=GIVEN, photos=3), browser.new_context(**LAPTOP)
+    first = context.new_page()
+    first.goto(client.url)
+    place = at_actual_size(first)
+    drag(first, place(50, 50), place(150, 50))
+    first.click("#fill")
+    expect(first.locator("#compare")).to_be_enabled()
+    filled = download(first, "PNG")[1]
+
+    def duplicate():
+        with context.expect_page() as event:
+            first.evaluate("open(location.href)")  # which also copies the tab's storage
+        return event.value
+
+    second = duplicate()
+    assert np.array_equal(download(second, "PNG")[1], filled)
+    second.click("#undo")
+    expect(second.locator("#redo")).to_be_enabled()
+    second.set_input_files("#file", {"name": "next", "mimeType": "", "buffer": GIVEN.content})
+    expect(second.locator("#name")).to_have_text("next")
+    assert np.array_equal(download(first, "PNG")[1], filled)
+
+    # With no room for a copy, a tab says so and keeps its claim to the fills.
+    other = client.open(GIVEN.content)
+    third = duplicate()
+    expect(third.get_by_role("alert")).to_contain_text("close another tab")
+    client.post(f"{other}/leave")
+    third.reload()
+    assert np.array_equal(download(third, "PNG")[1], filled)
+    context.close()
 
 
 def test_by_keyboard_and_painting_on_during_a_fill(visit, serve, held):

@@ -171,6 +171,32 @@ def test_a_stroke_covers_what_the_brush_passed_over(size):
     assert ndimage.label(drawn, np.ones((3, 3)))[1] == 1
 
 
+def test_a_reload_gets_its_photo_back_and_a_second_tab_a_copy(serve):
+    client = serve()
+    first = client.open(encoded(PHOTO))
+    for box in BOXES[:2]:
+        client.post(f"{first}/fill", rectangle(*box))
+
+    def shown(photo):
+        files = [client.get(f"{photo}/{part}") for part in ("result.png", "tiles/current/0/0/0")]
+        return [file.pixels.tobytes() for file in (*files, client.post(f"{photo}/mask", []))]
+
+    twice = shown(first)
+    client.post(f"{first}/undo")
+    once = shown(first)
+    client.post(f"{first}/leave")
+    reloaded, second = (f"/api/photos/{client.post(f'{first}/resume').json['key']}" for _ in "12")
+    assert reloaded == first != second
+    client.post(f"{second}/redo")
+    assert (shown(first), shown(second)) == (once, twice)
+    for _ in range(2):
+        client.post(f"{second}/undo")
+    assert shown(second)[:2] == [PHOTO.tobytes()] * 2
+    client.post(f"{first}/redo")
+    assert shown(first) == twice
+    assert client.post("/api/photos/unknown/resume").status == 404
+
+
 def test_bad_paint_and_bad_files_are_refused_and_lose_nothing(serve):
     client = serve()
     photo = client.open(encoded(PHOTO))

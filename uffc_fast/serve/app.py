@@ -58,6 +58,9 @@ class _Calls:
     def _document(self, request: Request) -> Document:
         return self._desk.get(request.path_params["key"])
 
+    def _kept(self, document: Document) -> Response:
+        return JSONResponse(document.state() | {"key": self._desk.add(document)})
+
     async def page(self, _: Request) -> Response:
         return FileResponse(_PAGE / "index.html")
 
@@ -71,8 +74,7 @@ class _Calls:
             return Document(Upload(_shown_name(name), content or body), self._limits)
 
         self._desk.check_room()
-        document = await self._jobs.run(request, read, self._limits.body)
-        return JSONResponse(document.state() | {"key": self._desk.add(document)})
+        return self._kept(await self._jobs.run(request, read, self._limits.body))
 
     async def open_sent(self, request: Request) -> Response:
         return await self._open(request, request.query_params.get("name", ""))
@@ -81,6 +83,21 @@ class _Calls:
         if self._given is None:
             raise Refusal(HTTPStatus.NOT_FOUND, "the server was started without a photo")
         return await self._open(request, self._given.name, self._given.content)
+
+    async def resume(self, request: Request) -> Response:
+        """For a page that starts with a key: its photo after a reload, and otherwise a copy.
+
+        A duplicated tab starts with the key of one that is still open. If they shared a photo,
+        either could undo or close the other's fills.
+        """
+        key = request.path_params["key"]
+        is_reload = self._desk.is_left(key)
+        document = self._desk.get(key)
+        if is_reload:  # in its turn, since a fill may still be running
+            state = await self._jobs.run(request, lambda _: document.state())
+            return JSONResponse(state | {"key": key})
+        self._desk.check_room(document.width * document.height)
+        return self._kept(await self._jobs.run(request, lambda _: document.copy()))
 
     async def state(self, request: Request) -> Response:
         return JSONResponse(self._document(request).state())
@@ -166,6 +183,7 @@ def create_app(
         Route("/api/photos", calls.open_sent, methods=["POST"]),
         Route(photo, calls.state),
         Route(photo, calls.close, methods=["DELETE"]),
+        Route(photo + "/resume", calls.resume, methods=["POST"]),
         Route(photo + "/leave", calls.leave, methods=["POST"]),
         Route(photo + "/tiles/{layer}/{level:int}/{column:int}/{row:int}", calls.tile),
         Route(photo + "/fill", calls.fill, methods=["POST"]),

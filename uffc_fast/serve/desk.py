@@ -52,6 +52,10 @@ class Desk:
         self._heard_at[key] = time.monotonic()
         return self._documents[key]
 
+    def is_left(self, key: str) -> bool:
+        """Whether it is open, and its page has said that it is gone."""
+        return self._heard_at.get(key) == _LEFT
+
     def leave(self, key: str) -> None:
         """Its page is gone, but may only be reloading: the latest few of those are kept."""
         self.get(key)

@@ -1,5 +1,6 @@
 """A photo that a page has open: its own pixels at their full depth, its fills, and its previews."""
 
+import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,6 +56,14 @@ class Document:
         self._suffixes = formats.suffixes_for(original, ".tif" if needs_tiff else ".png")
         before = Preview(original)
         self.previews = {"original": before, "current": Preview(self._photo, before)}
+
+    def copy(self) -> "Document":
+        """One with the same fills and history, whose changes leave this one alone."""
+        twin = copy.copy(self)
+        twin._photo, twin._filled = _copy(self._photo), self._filled.copy()
+        twin._history = self._history.copy_for(_layers(twin._photo, twin._filled))
+        twin.previews = self.previews | {"current": Preview(twin._photo, self.previews["current"])}
+        return twin
 
     def state(self) -> dict[str, Any]:
         """What the page needs to know of it."""

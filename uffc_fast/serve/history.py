@@ -1,5 +1,6 @@
 """Undo and redo, keeping only the pixels that each fill replaced."""
 
+import copy
 from collections.abc import Sequence
 from http import HTTPStatus
 
@@ -38,6 +39,14 @@ class History:
         self._layers, self._limits = layers, limits
         self.done: list[_Edit] = []
         self.undone: list[_Edit] = []
+
+    def copy_for(self, layers: Layers) -> "History":
+        """The same fills, to be undone and redone in `layers`, which are copies of its own."""
+        twin = History(layers, self._limits)
+        # An edit replaces its arrays and never writes into them, so they can be shared.
+        twin.done = [copy.copy(edit) for edit in self.done]
+        twin.undone = [copy.copy(edit) for edit in self.undone]
+        return twin
 
     def apply(self, hole: np.ndarray, filled: Layers) -> Box:
         """Take `hole` from `filled`. Past the limits the oldest edits can no longer be undone."""

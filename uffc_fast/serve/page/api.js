@@ -5,7 +5,8 @@ const headers = token ? { Authorization: `Bearer ${token}` } : {};
 const UNREACHABLE = "the server does not answer; is uffc serve still running?";
 
 function refusal(status, answer) {
-  return new Error(answer?.detail ?? `the server answered with status ${status}`);
+  const message = answer?.detail ?? `the server answered with status ${status}`;
+  return Object.assign(new Error(message), { status });
 }
 
 async function call(method, path, options = {}) {
@@ -29,6 +30,14 @@ async function attachment(...request) {
 
 export const about = () => json("GET", "about");
 export const openGiven = () => json("POST", "given");
+
+/** The photo under `key`, or a copy if another tab has it, or null if the server has it no more. */
+export function resume(key) {
+  return json("POST", `photos/${key}/resume`).catch((error) => {
+    if (error.status === 404) return null;
+    throw error;
+  });
+}
 
 /** Send a file's own bytes. It is not `fetch`, which cannot tell how far an upload is. */
 export function open(file, onProgress) {

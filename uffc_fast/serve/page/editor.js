@@ -8,6 +8,7 @@ import * as status from "./status.js";
 import { clamp } from "./view.js";
 
 const BRUSH_SIZES = [4, 200]; // on the screen, so zooming in makes the brush finer
+const UNFILLED = "What is only painted is still in that file. Press Fill to remove it.";
 
 /** It sends "change" whenever anything that the controls show may have changed. */
 export class Editor extends EventTarget {
@@ -56,13 +57,13 @@ export class Editor extends EventTarget {
     }
   }
 
-  #show(key, photo) {
+  #show(photo) {
     this.session?.tiles.close();
     this.session?.server.close().catch(() => {}); // it may be gone already
     const onLoad = () => this.stage.redraw();
     const onError = (error) => status.failed("show the photo", error);
-    sessionStorage.setItem("photo", key);
-    this.set({ session: new Session(key, photo, { onLoad, onError }), stroke: null });
+    sessionStorage.setItem("photo", photo.key);
+    this.set({ session: new Session(photo, { onLoad, onError }), stroke: null });
     this.view.show(photo.width, photo.height);
     this.stage.element.focus();
   }
@@ -72,9 +73,9 @@ export class Editor extends EventTarget {
     return this.#run("open the photo", "Opening", async () => {
       this.set({ about: await api.about() });
       const key = sessionStorage.getItem("photo");
-      const earlier = key && (await api.photo(key).state().catch(() => null));
+      const earlier = key && (await api.resume(key));
       const photo = earlier || (this.about.hasPhoto && (await api.openGiven()));
-      if (photo) this.#show(photo.key ?? key, photo);
+      if (photo) this.#show(photo);
     });
   }
 
@@ -84,8 +85,7 @@ export class Editor extends EventTarget {
     await this.#run("open the photo", "Opening", async (onProgress) => {
       const most = this.about?.maxBytes;
       if (file.size > most) throw new Error(`${file.name} is over ${most / 2 ** 20} MiB`);
-      const photo = await api.open(file, onProgress);
-      this.#show(photo.key, photo);
+      this.#show(await api.open(file, onProgress));
     });
   }
 
@@ -156,7 +156,8 @@ export class Editor extends EventTarget {
       const href = URL.createObjectURL(blob);
       Object.assign(document.createElement("a"), { href, download: name }).click();
       setTimeout(() => URL.revokeObjectURL(href), 60_000);
-      status.remark(remarks);
+      const isUnfilled = format !== "mask" && this.session.canFill;
+      status.remark(isUnfilled ? `${UNFILLED} ${remarks}`.trim() : remarks);
     });
   }
 }

@@ -12,9 +12,9 @@ export class Session {
   #done; // how many of the steps are; the rest can be redone
   #savedRevision = 0;
 
-  /** `photo` is the server's state. `listeners` has `onLoad()` and `onError(error)`, for tiles. */
-  constructor(key, photo, listeners) {
-    this.server = api.photo(key);
+  /** `photo` is the server's state and key. `listeners` has the tiles' `onLoad` and `onError`. */
+  constructor(photo, listeners) {
+    this.server = api.photo(photo.key);
     this.tiles = new Tiles(photo, { load: this.server.tile, ...listeners });
     this.photo = photo;
     // After a reload the fills are still on the server, without their paint.
@@ -82,7 +82,7 @@ export class Session {
 
   async #follow(change) {
     const photo = await change;
-    // A copy of this tab, or a call whose answer was lost, may have changed any other part.
+    // A call whose answer was lost may have changed any other part.
     const isNext = photo.revision === this.photo.revision + 1;
     await this.tiles.refresh(isNext ? photo.changed : [0, 0, photo.width, photo.height]);
     this.photo = photo;
