@@ -70,8 +70,15 @@ def test_the_uffc_unit_takes_that_call_and_its_authors_keys():
         nn.ModuleDict({"fu": unit}).load_state_dict({f"fu.{k}": t for k, t in state.items()})
         assert error(unit(v["x"]), v["out"]) < 1e-5
     assert uf.UnbiasedFourierUnit(2, 2, range_kernel=3).range_weight.shape == (4, 5, 3, 3)
-    with pytest.raises(RuntimeError, match="conv_layer"):
-        uf.UnbiasedFourierUnit(2, 2).load_state_dict(uf.FourierUnit(2, 2).state_dict())
+
+
+def test_the_uffc_unit_says_that_it_cannot_take_lamas_weights():
+    weights = lamas_code().FourierUnit(2, 2).state_dict(prefix="fu.")
+    network = nn.ModuleDict({"fu": uf.UnbiasedFourierUnit(2, 2)})
+    with pytest.warns(UserWarning, match="uf.FourierUnit loads them"):
+        network.load_state_dict(weights, strict=False)
+    with pytest.warns(UserWarning, match="converts"), pytest.raises(RuntimeError, match="conv_"):
+        network.load_state_dict(weights)
 
 
 def test_what_cannot_be_honoured_is_named(kind):

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +58,17 @@ def also_lamas_call(init: Callable[..., None]) -> Callable[..., None]:
         return init(unit, call.in_channels, **{"range_kernel": 1} | own)
 
     return either
+
+
+def warn_of_lamas_weights(state: Mapping[str, Tensor], prefix: str) -> None:
+    """For the UFFC unit, which cannot take them. With `strict=False` nothing else would say so."""
+    if f"{prefix}conv_layer.weight" in state:
+        warnings.warn(
+            "these are the weights of LaMa's Fourier unit; UnbiasedFourierUnit is another "
+            "function, and keeps the weights that it had. uf.FourierUnit loads them, and "
+            "`uffc train --init MODEL --preset uffc` converts a whole LaMa model to UFFC",
+            stacklevel=1,  # so that it is shown once, however many units there are
+        )
 
 
 def in_layout_of(x: Tensor, out: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from uffc_fast import ops
 from uffc_fast.errors import InputError
-from uffc_fast.models.drop_in import also_lamas_call, in_layout_of
+from uffc_fast.models.drop_in import also_lamas_call, in_layout_of, warn_of_lamas_weights
 from uffc_fast.models.layers import BatchNorm, ReflectConv2d
 
 # Our parameter names, and the UFFC authors'.
@@ -69,6 +69,7 @@ class UnbiasedFourierUnit(nn.Module):
         self.adaclip, self.keep_layout = adaclip, keep_layout
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        warn_of_lamas_weights(state, prefix)
         if prefix + ORIGINAL_KEYS["range_weight"] in state:
             for ours, theirs in ORIGINAL_KEYS.items():
                 if prefix + theirs in state:
