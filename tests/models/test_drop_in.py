@@ -137,6 +137,15 @@ def test_compile(kind, layout):
     assert_all_close(twin.state_dict(), unit.state_dict(), 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_trace(kind):
+    unit = kind(2, 2).eval()
+    traced = torch.jit.trace(unit, torch.randn(1, 2, 6, 6))
+    for size in [(6, 6), (8, 10), (7, 9)][: 3 if kind is uf.FourierUnit else 1]:
+        x = torch.randn(1, 2, *size)
+        assert error(traced(x), unit(x)) < 1e-5
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(kind, reentrant):
     unit, x = kind(3, 3), torch.randn(2, 3, 8, 8, requires_grad=True)

@@ -19,7 +19,7 @@ def serve(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(help="A file, folder or Hugging Face repository. It needs none."),
+        typer.Option(help="big-lama, or a file, folder or Hugging Face repository. It needs none."),
     ] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8080,
     host: Annotated[
