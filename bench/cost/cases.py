@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from bench.cost.cards import Card
 from bench.cost.launches import Launches
 
 STOCK = "stock"
 PATHS = (STOCK, "reference", "torch", "triton", "cuda")
-HALF = "half"  # whichever half precision the card trains in
+HALF = "half"  # whichever half precision the card trains in; for a picture, float16
 
 
 class Case(NamedTuple):
@@ -18,6 +19,12 @@ class Case(NamedTuple):
     batch: int
     precision: str = HALF
     memory: float | None = None  # GiB
+
+    def precision_on(self, card: Card) -> str:
+        """The type that it is counted in for `card`."""
+        if self.precision != HALF:
+            return self.precision
+        return card.half if self.training else "float16"
 
     @property
     def title(self) -> str:
@@ -32,7 +39,7 @@ class Case(NamedTuple):
 
 STEP = Case(training=True, preset="uffc", size=256, batch=16)
 LARGE_STEP = Case(training=True, preset="uffc", size=1024, batch=4, memory=8)
-PICTURE = Case(training=False, preset="big-lama", size=512, batch=1, precision="float16")
+PICTURE = Case(training=False, preset="big-lama", size=512, batch=1)
 
 
 class Count(NamedTuple):

@@ -34,7 +34,7 @@ def _card_of(record: Record, capability: int) -> Card:
 def _case_of(record: Record, card: Card) -> Case | None:
     for suite, case in (("step", STEP), ("inference", PICTURE)):
         shape = f"{case.batch}x{case.size}x{case.size}"
-        if record["case"] == f"{suite} {case.preset} {shape} {card.half}":
+        if record["case"] == f"{suite} {case.preset} {shape} {case.precision_on(card)}":
             return case
     return None
 

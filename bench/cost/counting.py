@@ -13,7 +13,7 @@ from torch.profiler import record_function
 import uffc_fast as uf
 from bench.cost import inductor, parts
 from bench.cost.cards import Card
-from bench.cost.cases import HALF, STOCK, Case, Count
+from bench.cost.cases import STOCK, Case, Count
 from bench.cost.device import DEVICE, standing_in
 from bench.cost.launches import Launches, merged, traffic
 from bench.cost.recorder import recording
@@ -139,7 +139,7 @@ def _versions() -> str:
 
 def count(case: Case, path: str, card: Card) -> Count:
     """Count `case` on `path`. Raises `InputError` for a case that `card` cannot run."""
-    precision = card.half if case.precision == HALF else case.precision
+    precision = case.precision_on(card)
     if precision == "bfloat16" != card.half:
         raise InputError(f"a {card.name} has no bfloat16")
     config = resolve.from_scratch(

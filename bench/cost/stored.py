@@ -8,10 +8,12 @@ from typing import Any
 from bench.cost.cards import CARDS, Card, seconds
 from bench.cost.cases import LARGE_STEP, PATHS, PICTURE, STEP, STOCK, Case, Count
 from bench.cost.launches import Launches
+from uffc_fast.ops.backends import KERNEL_BACKENDS
 
 FILE = Path(__file__).parents[1] / "results" / "cost.json"
 CASES = (STEP, LARGE_STEP, PICTURE)
-CARD, OLDER_CARD = CARDS["3060"], CARDS["T4"]
+CARD, OLDER_CARD, FASTER_CARD = CARDS["3060"], CARDS["T4"], CARDS["H100"]
+_GEFORCE = (86, 89, 120)
 _HEADER = {
     "command": "python -m bench.cost --save",
     "hardware": "none: counted on a stand-in for each card",
@@ -55,10 +57,13 @@ def save(counts: Iterable[Count]) -> None:
 def counted_as(card: Card, path: str) -> Card:
     """The card whose committed counts serve for `card`.
 
-    From sm_80 on, cards differ only in how finely a sum is split. Before it we choose other
-    kernels, whereas stock does the same work in a type of the same size.
+    The T4 and the H100 get other kernels than a GeForce card does. Stock does the same work on all.
     """
-    return CARD if card.half == CARD.half or path == STOCK else OLDER_CARD
+    if path == STOCK:
+        return CARD
+    if card.half != CARD.half:
+        return OLDER_CARD
+    return CARD if card.capability in _GEFORCE or path not in KERNEL_BACKENDS else FASTER_CARD
 
 
 def counts_for(card: Card) -> list[Count]:

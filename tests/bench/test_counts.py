@@ -31,11 +31,10 @@ def test_the_manual_states_the_counts(backend, precision):
     assert not broken_promises(backend, precision), "`python -m bench.counts` prints the new table"
 
 
-def test_the_kernels_launch_as_often_for_one_image():
-    """Its products are then direct on `triton` too."""
-    one = counts.unit_launches("triton", "bfloat16", batch=1)
-    promised = stated("cuda", "bfloat16")["the unit's launches, forward + backward"]
-    assert f"{one['forward']} + {one['backward']}" == promised
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+def test_the_manual_states_the_launches_of_the_direct_products(backend):
+    one = counts.unit_launches(backend, "bfloat16", batch=1)
+    assert f"in {one['forward']} + {one['backward']} launches" in PAGE.read_text(encoding="utf-8")
 
 
 def test_one_more_launch_is_caught(monkeypatch):
