@@ -138,14 +138,9 @@ def _fullest_epilogues(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
     kernels.gate(x, signs)
 
 
-@contextlib.contextmanager
-def _by_winograd(wanted: bool) -> Iterator[None]:
+def _by_winograd(wanted: bool) -> contextlib.AbstractContextManager[object]:
     """Whatever the counts would choose."""
-    with (
-        mock.patch.object(counts, "favour_winograd", return_value=wanted),
-        mock.patch.object(kernel_primitives, "_LEAST_POSITIONS", 0),
-    ):
-        yield
+    return mock.patch.object(counts, "favour_winograd", return_value=wanted)
 
 
 def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int = 32) -> None:

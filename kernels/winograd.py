@@ -35,7 +35,7 @@ _LEAST_PEAK = tl.constexpr(1e-30)  # so that zeros have a scale
 
 
 class Scaled(NamedTuple):
-    """An operand: float16 [36, rows, channels], and the peak of each tile or of all the weights."""
+    """An operand: float16 [36, rows, channels], and the peaks of its rows or of them all."""
 
     points: Tensor
     peaks: Tensor
@@ -46,7 +46,7 @@ class Sums(NamedTuple):
 
     points: Tensor
     first_peaks: Tensor
-    second_peak: Tensor
+    second_peaks: Tensor
 
 
 def _flat(matrix: toom_cook.Matrix) -> tuple[float, ...]:
@@ -195,7 +195,8 @@ def _from_image(
 def _from_weight(
     weight: tl.tensor,
     out: tl.tensor,
-    peak: tl.tensor,
+    peaks: tl.tensor,
+    EACH_FILTER: tl.constexpr,
     MATRIX: tl.constexpr,
     PITCH: tl.constexpr,
     C: tl.constexpr,
@@ -206,7 +207,8 @@ def _from_weight(
     for tap in tl.static_range(9):
         taps += (tl.load(weight + (n * 9 + tap) * PITCH + k, k < C, other=0.0).to(tl.float32),)
     points = _both_axes(MATRIX, 6, 3, taps)
-    _store_points(out + n * C + k, _stride(tl.num_programs(0), C), k < C, points, 1 / _peak(peak))
+    scale = 1 / _peak(peaks + (n if EACH_FILTER else 0))
+    _store_points(out + n * C + k, _stride(tl.num_programs(0), C), k < C, points, scale)
 
 
 @kernel
@@ -240,7 +242,7 @@ def _to_image(
     residual: tl.tensor,
     gate: tl.tensor,
     peaks: tl.tensor,
-    weight_peak: tl.tensor,
+    filter_peaks: tl.tensor,
     first_tile: int,
     positions: int,
     height: int,
@@ -259,7 +261,8 @@ def _to_image(
     c = _channels(BC)
     first = sums + tl.program_id(0).to(tl.int64) * C + c
     pixels = _both_axes(MATRIX, 4, 6, _load_points(first, _stride(tl.num_programs(0), C), c < C))
-    scale = tl.load(peaks + tl.program_id(0)) * (_peak(weight_peak) / _OPERAND_PEAK)
+    scale = _peak(filter_peaks + tl.minimum(c, C - 1)) / _OPERAND_PEAK
+    scale *= tl.load(peaks + tl.program_id(0))
     for pixel in tl.static_range(16):
         row, column = top + pixel // 4 * DILATION, left + pixel % 4 * DILATION
         exists = (row < height) & (column < width)
@@ -383,8 +386,8 @@ def _problem(tiles: Tiles) -> Problem:
     return Problem(batch, height, width, roll, dilation, zero_padded)
 
 
-def _peak_of(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, torch.inf)
+def _peak_of(x: Tensor, dim: tuple[int, ...] | None = None) -> Tensor:
+    return torch.linalg.vector_norm(x, torch.inf, dim)
 
 
 def _transformed(
@@ -431,21 +434,23 @@ class TritonTransforms:
     backward_run: int | None = None  # a tile gathers from its neighbours, so nothing is `so_far`
     keeps_weights = True
 
-    def weights(self, taps: Tensor, like: Tensor) -> Scaled:
+    def weights(self, taps: Tensor, like: Tensor, adjoint: bool) -> Scaled:
+        """Each filter has its own peak, but for the `adjoint`, whose sum runs over them."""
         outputs, _, pitch = taps.shape
         out = like.new_empty(36, outputs, like.shape[-1], dtype=torch.float16)
-        peak = _peak_of(taps)
+        peaks = _peak_of(taps, dim=None if adjoint else (1, 2))
         _launch(
             _from_weight,
             programs=outputs,
             channels=like.shape[-1],
             weight=taps,
             out=out,
-            peak=peak,
+            peaks=peaks,
+            EACH_FILTER=not adjoint,
             MATRIX=_flat(toom_cook.WEIGHT),
             PITCH=pitch,
         )
-        return Scaled(out, peak)
+        return Scaled(out, peaks)
 
     def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Scaled:
         return _transformed(x, tiles, run, toom_cook.INPUT)
@@ -483,7 +488,7 @@ class TritonTransforms:
             signs=signs,
             shared=shared,
             peaks=sums.first_peaks,
-            weight_peak=sums.second_peak,
+            filter_peaks=sums.second_peaks,
             first_tile=run.start,
             positions=tiles.batch * tiles.height * tiles.width,
             roll=tiles.roll,
@@ -505,7 +510,7 @@ class TritonTransforms:
             sums=sums.points,
             out=padded,
             peaks=sums.first_peaks,
-            weight_peak=sums.second_peak,
+            weight_peak=sums.second_peaks,
             tiles=len(run),
             MATRIX=_flat(_overlapping()),
             **_grid_of(tiles),
@@ -526,7 +531,7 @@ class TritonTransforms:
             sums=sums.points,
             out=out,
             first_peak=sums.first_peaks,
-            second_peak=sums.second_peak,
+            second_peak=sums.second_peaks,
             MATRIX=_flat(toom_cook.WEIGHT_GRADIENT),
             PITCH=out.shape[-1],
         )

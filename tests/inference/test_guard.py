@@ -42,7 +42,7 @@ def test_it_is_used_once_it_has_come_within_50_decibels_at_that_scale(monkeypatc
     model = Precisions(drift=0.003)  # 50.5 dB
     assert [model.run() for _ in range(3)] == [("f", True), ("hf", True), ("h", False)]
     assert [model.run(side=128) for _ in range(2)] == [("hf", True), ("h", False)]
-    monkeypatch.setattr(backends, "graph_key", lambda: "other kernels")
+    monkeypatch.setattr(backends, "kernel_key", lambda: "other kernels")
     assert model.run() == ("hf", True)
 
 

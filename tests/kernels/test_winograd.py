@@ -140,6 +140,23 @@ def test_a_faint_image_beside_a_loud_one_keeps_its_digits(kernels):
 
 
 @only_triton
+def test_a_faint_filter_keeps_its_digits(kernels):
+    x, _, weight, _ = operands(1, 8, 8, 8, 8, False)
+    weight[0] *= 1e-7
+    exact = TORCH.convolve(*map(widened, (x, weight)), None, Geometry())[..., 0]
+    ours, stock = (p.convolve(x, weight, None, Geometry())[..., 0] for p in (kernels, TORCH))
+    assert error(ours, exact) <= 1.5 * error(stock, exact)
+
+
+@only_triton
+def test_once_chosen_it_also_takes_an_image_too_small_to_be_tried(kernels, monkeypatch):
+    monkeypatch.setattr(kernel_primitives, "_LEAST_POSITIONS", 17)
+    x, _, weight, _ = operands(1, 4, 4, 8, 8, False)
+    assert not kernels.has_kernel(Call.of("convolve", x, weight, None, Geometry()))
+    assert_as_good_as_stock(kernels, "convolve", x, weight, None, Geometry())
+
+
+@only_triton
 def test_float16_takes_it_only_for_inference_and_transforms_those_weights_once(
     kernels, monkeypatch
 ):

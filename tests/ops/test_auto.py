@@ -146,6 +146,7 @@ def test_the_favourite_of_the_counts_serves_until_there_is_a_verdict(make, delta
     assert (favourite.calls, faster.calls) == (1 + 3 * serves, 0) and not verdicts.known
     workload.seconds = auto.TRY_AFTER
     chooser.spectrum(*ARGS)
+    assert workload.choices == 1 + serves
     assert faster.calls == 2 and [winner for winner, _ in verdicts.known.values()] == ["other"]
 
 

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import uffc_fast as uf
 from support import assert_all_close, differentiate, error
@@ -151,3 +153,19 @@ def test_the_units(kind):
     unit, (x, grad) = kind(16), torch.randn(2, 3, 16, 9, 12)
     ours = differentiate(copy.deepcopy(unit), x, grad, "torch")
     assert_all_close(ours, differentiate(unit.double(), x.double(), grad, "reference"), 1e-4)
+
+
+@pytest.mark.parametrize("channels", [16, 48])
+def test_an_input_of_other_channels_is_refused(channels):
+    with pytest.raises(RuntimeError, match="channels"):
+        FourierUnit(32)(torch.randn(2, channels, 8, 8))
+
+
+@torch.no_grad()
+def test_tools_that_cannot_see_the_passes_get_stock_operations():
+    unit, (x, other) = uf.UnbiasedFourierUnit(16, adaclip=False), torch.randn(2, 1, 16, 8, 8)
+    assert error(make_fx(unit)(x)(other), unit(other)) < 1e-5
+    with forward_ad.dual_level():
+        _, tangent = forward_ad.unpack_dual(unit(forward_ad.make_dual(x, other)))
+    _, expected = torch.func.jvp(unit, (x,), (other,))
+    assert error(tangent, expected) < 1e-5

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 
 from torch import Tensor
 
@@ -35,16 +36,21 @@ class Guarded:
         self._has_run = False
         self._passed: set[Hashable] = set()
 
+    def _seldom(self, image: Tensor, mask: Tensor) -> Tensor:
+        """`full`, for which it is not worth compiling and trying kernels."""
+        with backends.use_backend("torch") if backends.current() == "auto" else nullcontext():
+            return self._full(image, mask)
+
     def __call__(self, image: Tensor, mask: Tensor) -> Tensor:
         """The filled images. Those that overflow in `half` are done again in `full`."""
         half, has_run, self._has_run = self._half, self._has_run, True
         if half is None or not has_run:
             return self._full(image, mask)
-        conditions = (backends.graph_key(), mask.numel().bit_length() // 2)
         rough = half(image, mask)
+        conditions = (backends.kernel_key(), mask.numel().bit_length() // 2)
         if conditions in self._passed:
-            return rough if rough.isfinite().all() else self._full(image, mask)
-        exact = self._full(image, mask)
+            return rough if rough.isfinite().all() else self._seldom(image, mask)
+        exact = self._seldom(image, mask)
         if (decibels := _decibels(rough, exact, mask)) < LEAST_DECIBELS:
             _log.info("Staying in float32: float16 came within only %.0f dB of it.", decibels)
             self._half = None

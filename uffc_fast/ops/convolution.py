@@ -98,6 +98,16 @@ def geometry_of(conv: nn.Module) -> Geometry | None:
     return Geometry(stride=conv.stride[0]) if known else None
 
 
+def _fast_geometry(x: Tensor | Activation, conv: Convolution) -> Geometry | None:
+    """None also for an `x` of the wrong channels, which `conv` itself will then refuse."""
+    geometry = None if uses_reference() else geometry_of(conv)
+    fits = (
+        geometry is not None
+        and value(x).shape[1] == conv.weight.shape[0 if geometry.transposed else 1]
+    )
+    return geometry if fits else None
+
+
 def _as_addend(plus: Tensor | None) -> Tensor | None:
     """In the primitives' order of axes. A slice of channels is not copied."""
     return None if plus is None else plus.permute(0, 2, 3, 1)
@@ -143,7 +153,7 @@ def convolve(x: Tensor | Activation, conv: Convolution, widen: bool = False) -> 
 
     With `widen` the result is at least float32, and takes its bias in that type.
     """
-    geometry = None if uses_reference() else geometry_of(conv)
+    geometry = _fast_geometry(x, conv)
     if geometry is None:
         out = conv(value(x))
         return upcast(out) if widen else out
@@ -165,7 +175,7 @@ def conv_norm_relu(
 
     `divisor` is what `x` has been divided by, and the result will be (see `spectrum_divisor`).
     """
-    geometry = None if uses_reference() else geometry_of(conv)
+    geometry = _fast_geometry(x, conv)
     if geometry is None or not is_fusible_norm(norm):
         out = convolve(x, conv)
         return norm_relu(out if plus is None else out + plus, norm, residual, divisor=divisor)

@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from uffc_fast.errors import BackendError
 from uffc_fast.ops import backends
@@ -30,8 +31,13 @@ def uses_reference(compiler_fuses: bool = True) -> bool:
         return True
     if torch.compiler.is_compiling():
         return compiler_fuses
-    # Neither can follow a backward pass of our own.
-    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    # None of these can see what a kernel writes, or follow a backward pass of our own.
+    return (
+        torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None  # make_fx
+        or forward_ad._current_level >= 0
+    )
 
 
 def is_unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:

@@ -38,6 +38,7 @@ class Workload:
 
     def __init__(self) -> None:
         self.seconds = 0.0
+        self.choices = 0  # of a kernel, for some kind of call
         self.tuning = False  # trials are wanted at once
         self._last: float | None = None
 
@@ -103,10 +104,11 @@ class Auto(Router):
             elif stage == Stage.FAVOURITES and kind not in self._favourites:
                 winner = self._try(call, _label(kind), only_the_favourite=True)
                 if winner is not None:
-                    self._favourites[kind] = self._named(winner)
+                    self._favourites[kind] = self._adopt(winner)
         return call.on(self._chosen.get(kind) or self._favourites.get(kind, TORCH))
 
-    def _named(self, winner: str) -> object:
+    def _adopt(self, winner: str) -> object:
+        self._workload.choices += winner != "torch"
         return TORCH if winner == "torch" else self._candidates().get(winner, TORCH)
 
     def _choose(self, call: Call, label: str, stage: Stage) -> object | None:
@@ -117,7 +119,7 @@ class Auto(Router):
             winner = tried
         else:
             return None
-        return self._named(winner)
+        return self._adopt(winner)
 
     def _try(self, call: Call, label: str, only_the_favourite: bool = False) -> str | None:
         """The winner of a trial; None if the call's values would prove nothing."""

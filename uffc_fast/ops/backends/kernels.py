@@ -124,7 +124,9 @@ class KernelPrimitives:
             _, weight, geometry = call.convolution
             return geometry.reflection(weight) > 0 or not call.arguments["epilogue"].is_empty
         if self._tiling == WINOGRAD:
-            return self._takes_winograd(*call.convolution)
+            x, *_ = call.convolution
+            worth_a_try = x.shape[:-1].numel() >= _LEAST_POSITIONS
+            return worth_a_try and self._takes_winograd(*call.convolution)
         return (
             self._tiling is not None
             and self._problem(*call.convolution, call.is_backward) is not None
@@ -146,14 +148,13 @@ class KernelPrimitives:
     def _takes_winograd(self, x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
         """Its error is about that of bfloat16's own rounding, and three times that of float16's.
 
-        So float16 takes it only for inference, which can check a picture against float32.
+        So float16 takes it only for inference, where by default a guard compares it with float32.
         """
         bearable = x.dtype == torch.bfloat16 or (x.dtype == torch.float16 and is_constant(weight))
         if not (bearable and winograd.applies(weight, geometry)):
             return False
         narrower, wider = sorted((x.shape[-1], len(weight)))
-        large = narrower >= _LEAST_CHANNELS and x.shape[:-1].numel() >= _LEAST_POSITIONS
-        if not large or wider > MOST_CHANNELS:
+        if narrower < _LEAST_CHANNELS or wider > MOST_CHANNELS:
             return False
         if self._tiling is None:
             return counts.favour_winograd(x, weight, geometry, self._capability)

@@ -97,6 +97,11 @@ def graph_key() -> Hashable:
     return _current, stage
 
 
+def kernel_key() -> Hashable:
+    """It changes whenever some call may go to a kernel that it did not go to before."""
+    return _current, _workload.choices
+
+
 @functools.cache
 def _auto(device: torch.device) -> Primitives:
     candidates = functools.partial(availability.candidates, device)

@@ -32,8 +32,8 @@ class Transforms(Protocol[Operand, Sums]):
     backward_run: int | None
     keeps_weights: bool  # whether constant weights are better kept than transformed again
 
-    def weights(self, taps: Tensor, like: Tensor) -> Operand:
-        """[N, K], for an input such as `like`."""
+    def weights(self, taps: Tensor, like: Tensor, adjoint: bool) -> Operand:
+        """[N, K], for an input such as `like`, and for a product that is the `adjoint` or not."""
 
     def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Operand:
         """[T, K], from the image `x`."""
@@ -107,11 +107,15 @@ class Winograd(Generic[Operand, Sums]):
     def __init__(self, transforms: Transforms[Operand, Sums]) -> None:
         self._transforms = transforms
 
-    def _weights(self, weight: Tensor, like: Tensor) -> Operand:
+    def _weights(self, weight: Tensor, like: Tensor, adjoint: bool) -> Operand:
         def transform() -> Operand:
-            return self._transforms.weights(by_taps(weight), like)
+            return self._transforms.weights(by_taps(weight), like, adjoint)
 
-        return derived(weight, self, transform) if self._transforms.keeps_weights else transform()
+        return (
+            derived(weight, (self, adjoint), transform)
+            if self._transforms.keeps_weights
+            else transform()
+        )
 
     def convolve(
         self,
@@ -124,7 +128,7 @@ class Winograd(Generic[Operand, Sums]):
     ) -> Tensor:
         """`Primitives.convolve`. Any `signs` are filled with the result's sign bits."""
         transforms, tiles = self._transforms, tiles_of(x, geometry)
-        weights = self._weights(weight, like=x)
+        weights = self._weights(weight, like=x, adjoint=False)
         shared = None if position is None else transforms.map_term(position, by_taps(weight), tiles)
         out = x.new_empty(tiles.batch, tiles.height, tiles.width, len(weight))
         for run in _runs(tiles, transforms.forward_run):
@@ -146,7 +150,7 @@ class Winograd(Generic[Operand, Sums]):
     ) -> ConvolutionGrads:
         """`Primitives.convolve_backward` with reflect padding, from one transform of `grad`."""
         transforms, tiles = self._transforms, tiles_of(x, geometry)
-        weights = self._weights(weight, like=x) if input_grad else None
+        weights = self._weights(weight, like=x, adjoint=True) if input_grad else None
         grad_x = products = None
         for run in _runs(tiles, transforms.backward_run):
             gradients = transforms.gradients(grad, tiles, run)

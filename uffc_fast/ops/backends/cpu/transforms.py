@@ -102,7 +102,7 @@ class CpuTransforms:
     backward_run: int | None = 320
     keeps_weights = False  # reading four times as much from memory is no quicker
 
-    def weights(self, taps: Tensor, like: Tensor) -> Tensor:
+    def weights(self, taps: Tensor, like: Tensor, adjoint: bool) -> Tensor:
         shape = (len(taps), like.shape[-1])
         return _to_points(
             taps, _filters(*shape), toom_cook.WEIGHT, _SCRATCH.take("weights", *shape)
