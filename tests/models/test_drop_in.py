@@ -138,10 +138,11 @@ def test_compile(kind, layout):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-def test_trace(kind):
+@pytest.mark.parametrize("side", [6, 32])
+def test_trace(kind, side):
     unit = kind(2, 2).eval()
-    traced = torch.jit.trace(unit, torch.randn(1, 2, 6, 6))
-    for size in [(6, 6), (8, 10), (7, 9)][: 3 if kind is uf.FourierUnit else 1]:
+    traced = torch.jit.trace(unit, torch.randn(1, 2, side, side))
+    for size in [(6, 6), (8, 10), (7, 9)]:
         x = torch.randn(1, 2, *size)
         assert error(traced(x), unit(x)) < 1e-5
 

@@ -13,6 +13,7 @@ from uffc_fast.errors import InputError
 from uffc_fast.evaluation.cases import FULL, OWN, Case, Cases, OwnCases
 from uffc_fast.evaluation.results import Results
 from uffc_fast.inference.inpainter import Inpainter
+from uffc_fast.inference.runner import choose_precision
 from uffc_fast.models.generator import Generator
 
 Method = Callable[[Case], np.ndarray]
@@ -38,6 +39,8 @@ def _filled(inpainter: Inpainter, case: Case) -> np.ndarray:
 
 def _of_model(model: Generator, precision: str | None) -> Method:
     """A crop gets the bare model on its whole frame, and a whole photo what a user would get."""
+    # Named, so that no score depends on when a card's guard moved to float16.
+    precision = choose_precision(model, next(model.parameters()).device, precision)
     inpainters = {full: Inpainter(model, precision=precision, full=full) for full in (False, True)}
     return lambda case: _filled(inpainters[case.kind not in (FULL, OWN)], case)
 

@@ -28,9 +28,6 @@ class _TraceableFourier(reference.Fourier):
         is_paired = (column > 0) & (2 * column < width)
         return torch.fft.irfft(torch.complex(rows.real, rows.imag * is_paired), width, norm="ortho")
 
-    def roll_rows(self, x: Tensor, shift: int) -> Tensor:
-        return torch.roll(x, (shift,), (-2,))  # a trace fixes a shift that is not in a list
-
 
 def _follow_the_image(graph: Any) -> None:
     """A trace names the CPU wherever a tensor is made. Name the device of its image instead."""

@@ -52,7 +52,7 @@ class Fourier:
 
     def roll_rows(self, x: Tensor, shift: int) -> Tensor:
         """`x` rolled along its last axis but one."""
-        return torch.roll(x, shift, -2)
+        return torch.roll(x, (shift,), (-2,))  # a trace fixes a shift that is not in a list
 
 
 _FFT = Fourier()

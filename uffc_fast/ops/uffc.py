@@ -23,7 +23,7 @@ _LEAST_HEIGHT, _LEAST_WIDTH = 3, 4  # or the dilated taps would reflect past the
 def resample_position(position: Tensor, height: int, width: int) -> Tensor:
     """The position map for an image of another size: rows periodically, columns end to end."""
     columns = width // 2 + 1
-    if tuple(position.shape) == (height, columns):
+    if not torch.jit.is_tracing() and tuple(position.shape) == (height, columns):
         return position
     wrapped = upcast(torch.cat((position, position[:1])))[None, None]
     resized = F.interpolate(wrapped, (height + 1, columns), mode="bilinear", align_corners=True)
