@@ -29,7 +29,8 @@ def write(model: Generator, path: Path) -> None:
     if (config.width, config.blocks) != (_SPANDREL_WIDTH, _SPANDREL_BLOCKS):
         _log.warning(
             "spandrel cannot load this file: it takes only big-lama's width of %d and %d blocks. "
-            "LaMa's own generator takes it with ngf=%d and n_blocks=%d, less the keys' `generator.`",
+            "LaMa's own generator takes it with ngf=%d and n_blocks=%d, "
+            "once the prefix `generator.` is taken off its keys.",
             _SPANDREL_WIDTH,
             _SPANDREL_BLOCKS,
             config.width,
