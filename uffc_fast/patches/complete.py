@@ -34,7 +34,6 @@ _RELIT = 0.85
 _REMOTENESS = 1.5  # for a match as far away as the hole is thick
 _TRUST, _TRUST_DECAY, _DEEPEST = 0.33, 0.6, 12  # in an estimated pixel, by its depth in the hole
 _SHARPNESS, _LAST_SHARPNESS = 0.4, 1.0
-_GUIDE_SHARE = 0.5  # of the first guess
 
 
 def _finest(colours: Tensor, known: Tensor, hole: Tensor, multiple: int) -> Level:
@@ -68,10 +67,10 @@ def _first_guess(ladder: list[Level], likeness: Likeness, thickness: float) -> T
 
 
 def _follow(level: Level, guide: Level) -> None:
-    """Move the colours in the hole of `level` towards those of `guide`, which is at full size."""
+    """Give the hole of `level` the colours of `guide`, which is at full size."""
     guide = levels.pyramid(guide, level.scale.bit_length())[-1]
     colours, where = level.features[:, :, : level.colours], level.hole & guide.known
-    colours[where] = colours[where].lerp(guide.features[where][:, : level.colours], _GUIDE_SHARE)
+    colours[where] = guide.features[where][:, : level.colours]
 
 
 def _enlarge_into(level: Level, coarse: Level) -> None:

@@ -4,6 +4,8 @@ Patches are matched by how they look when reduced alike, as in example-based sup
 (Freeman, Jones and Pasztor, IEEE CG&A 2002). The result, reduced again, is the fill that was given.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -13,12 +15,14 @@ from uffc_fast.patches.field import SIZE, Field, Likeness, searchable
 from uffc_fast.patches.levels import Colours, Level
 from uffc_fast.patches.vote import crisp, seamless, vote
 
-_RELIT = 0.9
-_REMOTENESS = 0.5  # for a match as far away as the hole is wide
-_DETAIL, _TEXTURE = 0.5, 0.5  # beside the soft colours, which are all that is sure in the hole
+# A model may paint a colour that the photo has only across edges, whose detail would be a mesh.
+_RELIT = 0.99
+_REMOTENESS = 0.25  # for a match as far away as the hole is wide
+_DETAIL, _TEXTURE = 0.3, 0.03  # beside the soft colours, which are all that is sure in the hole
+_SMOOTHER = 1.2  # than the truth, as the best match of a soft patch tends to be
 _SHARPNESS, _LAST_SHARPNESS = 1.0, 3.0
-_FIRST_SEARCHES, _TURNS = 8, 2
-_LARGE = 200_000  # pixels of hole, from which a level takes half the turns at twice the stride
+_FIRST_SEARCHES = 8
+_SMALL, _LARGE = 100_000, 1_000_000  # holes, in a level's own pixels
 
 
 def _finest(colours: Colours, picture: Tensor, soft: Tensor, known: Tensor, hole: Tensor) -> Level:
@@ -29,12 +33,22 @@ def _finest(colours: Colours, picture: Tensor, soft: Tensor, known: Tensor, hole
     return Level(torch.cat([soft, detail[:, :, None], texture], 2), soft.shape[2], known, hole, 1)
 
 
+def _passes(ladder: list[Level]) -> Iterator[tuple[Level, int, int]]:
+    """Each level with its stride and turns. A last, denser vote evens out the matches' errors."""
+    for level in reversed(ladder):
+        area = int(level.touched.sum())
+        if level.scale > 1 and area <= _SMALL:
+            yield level, 2, 4
+        else:
+            yield level, 4, 3 if area <= _LARGE else 1
+    if area <= _LARGE:
+        yield level, 2, 1
+
+
 def _match(ladder: list[Level], likeness: Likeness) -> Field:
     """The finest level's matches. The votes on the way leave the soft colours as they are."""
     fine, field = slice(ladder[0].colours, None), None
-    for level in reversed(ladder):
-        is_large = int(level.touched.sum()) > _LARGE
-        stride = 4 if level.scale == 1 or is_large else 2
+    for level, stride, turns in _passes(ladder):
         coarse, field = field, Field(level, (level.known | level.touched).float(), stride, likeness)
         if coarse is None:
             box = levels.bounds(level.touched, SIZE)
@@ -43,7 +57,7 @@ def _match(ladder: list[Level], likeness: Likeness) -> Field:
             field.start(rounds=_FIRST_SEARCHES)
         else:
             field.inherit(coarse)
-        for _ in range(_TURNS // 2 if is_large else _TURNS):
+        for _ in range(turns):
             vote(field, _SHARPNESS, fine)
             field.search()
     assert field is not None
@@ -57,10 +71,11 @@ def _held_to(picture: Tensor, small: Tensor, hole: Tensor, shrink: int, colours:
     cells = levels.bounds(inside > 0, 2)
     box = tuple(slice(shrink * span.start, shrink * span.stop) for span in cells)
     part, wanted, is_filled = picture[box], small[cells], inside[cells][:, :, None] > 0.5
-    for _ in range(2):
+    part[hole[box]] = straightened(part, colours.encode(wanted)[:, :, 0], shrink)[hole[box]]
+    for _ in range(3):
         error = (wanted - planes.pooled(part, shrink)) * is_filled
         part += planes.enlarged(error, shrink, part.shape, "bicubic") * hole[box][:, :, None]
-    return straightened(part, colours.encode(wanted)[:, :, 0], shrink)[hole[box]]
+    return part[hole[box]]
 
 
 def add_detail(image: Tensor, known: Tensor, hole: Tensor, small: Tensor, shrink: int) -> Tensor:
@@ -84,7 +99,7 @@ def add_detail(image: Tensor, known: Tensor, hole: Tensor, small: Tensor, shrink
     field = _match(ladder, Likeness(_RELIT, _REMOTENESS / float(hole.sum()) ** 0.5))
 
     box, result = seamless(field, picture, _LAST_SHARPNESS, relit=1)
-    steepness = finest.features[box][:, :, -2:] / _TEXTURE
+    steepness = finest.features[box][:, :, -2:] * (_SMOOTHER / _TEXTURE)
     result = crisp(result, colours.encode(result)[:, :, 0], steepness)
     picture[box] = torch.where(hole[box][:, :, None], result, picture[box])
     return _held_to(picture[:height, :width], small, hole[:height, :width], shrink, colours)

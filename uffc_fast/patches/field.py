@@ -143,9 +143,10 @@ class Field:
             self.search()
 
     def inherit(self, coarse: "Field") -> None:
-        """Take the offsets of the field at half this size, and find new ones where those fail."""
-        parents = coarse._at((self.places - SIZE // 2 + coarse.stride) // 2)
-        self.offsets, self.costs = 2 * coarse.offsets[parents], coarse.costs[parents]
+        """Take the offsets of a sparser or smaller field, and find new ones where those fail."""
+        ratio = coarse.level.scale // self.level.scale
+        parents = coarse._at((self.places + SIZE // 2) // ratio - (SIZE - coarse.stride) // 2)
+        self.offsets, self.costs = ratio * coarse.offsets[parents], coarse.costs[parents]
         lost = ~self._allowed.flatten()[self._flat(self.places + self.offsets)]
         if lost.any():
             places = self.places[lost]
