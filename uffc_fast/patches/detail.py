@@ -12,7 +12,7 @@ from torch import Tensor
 from uffc_fast.patches import levels, planes
 from uffc_fast.patches.edges import straightened
 from uffc_fast.patches.field import SIZE, Field, Likeness, searchable
-from uffc_fast.patches.levels import Colours, Level
+from uffc_fast.patches.levels import Box, Colours, Level
 from uffc_fast.patches.vote import crisp, seamless, vote
 
 # A model may paint a colour that the photo has only across edges, whose detail would be a mesh.
@@ -21,6 +21,7 @@ _REMOTENESS = 0.25  # for a match as far away as the hole is wide
 _DETAIL, _TEXTURE = 0.3, 0.03  # beside the soft colours, which are all that is sure in the hole
 _SMOOTHER = 1.2  # than the truth, as the best match of a soft patch tends to be
 _SHARPNESS, _LAST_SHARPNESS = 1.0, 3.0
+_REACH = 512  # pixels round the hole that patches come from
 _FIRST_SEARCHES = 8
 _SMALL, _LARGE = 100_000, 1_000_000  # holes, in a level's own pixels
 
@@ -47,7 +48,7 @@ def _passes(ladder: list[Level]) -> Iterator[tuple[Level, int, int]]:
 
 def _match(ladder: list[Level], likeness: Likeness) -> Field:
     """The finest level's matches. The votes on the way leave the soft colours as they are."""
-    fine, field = slice(ladder[0].colours, None), None
+    fine, field = ladder[0].colours, None
     for level, stride, turns in _passes(ladder):
         coarse, field = field, Field(level, (level.known | level.touched).float(), stride, likeness)
         if coarse is None:
@@ -65,12 +66,20 @@ def _match(ladder: list[Level], likeness: Likeness) -> Field:
     return field
 
 
+def _round(hole: Tensor, margin: int, shrink: int) -> tuple[Box, Box]:
+    """A box round `hole` that is made of whole reduced pixels: at full size, and reduced."""
+    down, across = (
+        slice(s.start // shrink, -(-s.stop // shrink)) for s in levels.bounds(hole, margin)
+    )
+    rows, columns = (slice(s.start * shrink, s.stop * shrink) for s in (down, across))
+    return (rows, columns), (down, across)
+
+
 def _held_to(picture: Tensor, small: Tensor, hole: Tensor, shrink: int, colours: Colours) -> Tensor:
     """The pixels of `hole`, with the low frequencies of `small`, and its edges as straight."""
-    inside = planes.pooled(hole.float(), shrink)
-    cells = levels.bounds(inside > 0, 2)
-    box = tuple(slice(shrink * span.start, shrink * span.stop) for span in cells)
-    part, wanted, is_filled = picture[box], small[cells], inside[cells][:, :, None] > 0.5
+    box, cells = _round(hole, 2 * shrink, shrink)
+    part, wanted = picture[box], small[cells]
+    is_filled = planes.pooled(hole[box].float(), shrink)[:, :, None] > 0.5
     part[hole[box]] = straightened(part, colours.encode(wanted)[:, :, 0], shrink)[hole[box]]
     for _ in range(3):
         error = (wanted - planes.pooled(part, shrink)) * is_filled
@@ -84,6 +93,8 @@ def add_detail(image: Tensor, known: Tensor, hole: Tensor, small: Tensor, shrink
     `small` is all of the picture, hole filled, reduced by the factor `shrink`. No other pixel of
     `image` is read. If no whole patch is known, the fill is only enlarged.
     """
+    box, cells = _round(hole, _REACH, shrink)
+    image, known, hole, small = image[box], known[box], hole[box], small[cells]
     soft = planes.enlarged(small, shrink, image.shape, "bicubic")
     if min(hole.shape) < SIZE or planes.any_within(~known, SIZE).all():
         return soft[hole]

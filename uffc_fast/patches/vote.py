@@ -32,54 +32,58 @@ def _ballots(field: Field, picture: Tensor, run: slice, sharpness: float, relit:
 
 
 def _tally(
-    field: Field, picture: Tensor, sharpness: float, relit: float
+    field: Field, picture: Tensor, sharpness: float, relit: float, first: int
 ) -> tuple[Box, Tensor, Tensor]:
     """What the matches make of `picture`: a box round them, its pixels, and which got any vote."""
     stride, span = field.stride, SIZE // field.stride
-    first = field.places.amin(0)
-    cells = (field.places - first) // stride
+    corner = field.places.amin(0)
+    cells = (field.places - corner) // stride
     rows, columns = (cells.amax(0) + span).tolist()
     numbers = cells[:, 0] * columns + cells[:, 1]
-    sums = picture.new_zeros(rows * columns, stride, stride * (picture.shape[2] + 1))
+    sums = picture.new_zeros(rows * columns, stride, stride * (picture.shape[2] - first + 1))
     for run in field.chunks(len(cells)):
-        ballots = _ballots(field, picture, run, sharpness, relit)
-        ballots = ballots.view(len(ballots), span, stride, span, -1)
+        ballots = _ballots(field, picture, run, sharpness, relit)[:, :, first:]
+        ballots = ballots.reshape(len(ballots), span, stride, span, -1)
         # No cell comes twice in one call, so a card too adds in a fixed order.
         for down, across in itertools.product(range(span), repeat=2):
             shifted = numbers[run] + (down * columns + across)
             sums.index_add_(0, shifted, ballots[:, down, :, across])
     sums = sums.view(rows, columns, stride, -1).transpose(1, 2)
     sums = sums.reshape(rows * stride, columns * stride, -1)
-    top, left = first.tolist()
+    top, left = corner.tolist()
     box = slice(top, top + rows * stride), slice(left, left + columns * stride)
     voted = sums[:, :, -1] > 0
     return box, sums[:, :, :-1] / torch.where(voted, sums[:, :, -1], 1)[:, :, None], voted
 
 
-def seamless(field: Field, picture: Tensor, sharpness: float, relit: float) -> tuple[Box, Tensor]:
+def seamless(
+    field: Field, picture: Tensor, sharpness: float, relit: float, first: int = 0
+) -> tuple[Box, Tensor]:
     """A box round the hole, and the part of `picture` in it with the hole as the matches vote.
 
     A match's weight is its cost to the power of minus `sharpness`. `relit` is the share of the way
     that its mean colour is moved towards that of the patch it replaces. Where the matches miss the
     known pixels round the hole, that error is spread smoothly inward, which leaves no step.
+    Only the channels from the `first` on are returned.
     """
-    box, result, voted = _tally(field, picture, sharpness, relit)
-    level, before = field.level, picture[box]
+    box, result, voted = _tally(field, picture, sharpness, relit, first)
+    level, before = field.level, picture[box][:, :, first:]
     hole = level.touched[box] & ~level.known[box]
     # Beside the hole, texture was measured from too few pixels to be held to.
     with_rim = planes.any_within(F.pad(hole, (1, 2, 1, 2)), 4) & voted
-    is_colour = torch.arange(picture.shape[2], device=picture.device) < level.colours
+    is_colour = torch.arange(first, picture.shape[2], device=picture.device) < level.colours
     replaced = torch.where(is_colour, hole[:, :, None], with_rim[:, :, None])
     anchors = (voted & level.known[box])[:, :, None] & ~replaced
     result += planes.membrane(before - result, anchors.float())
     return box, torch.where(replaced, result, before)
 
 
-def vote(field: Field, sharpness: float, channels: slice = slice(None)) -> None:
-    """Replace the estimate of some `channels` in the hole of the field's level."""
+def vote(field: Field, sharpness: float, first: int = 0) -> None:
+    """Replace the estimate in the hole of the field's level, from its `first` channel on."""
     features = field.level.features
-    box, result = seamless(field, features, sharpness, field.likeness.relit)
-    features[box][:, :, channels] = result[:, :, channels]
+    relit = field.likeness.relit if first < field.level.colours else 0
+    box, result = seamless(field, features, sharpness, relit, first)
+    features[box][:, :, first:] = result
 
 
 def crisp(colours: Tensor, brightness: Tensor, steepness: Tensor) -> Tensor:
