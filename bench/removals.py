@@ -25,8 +25,8 @@ _OUTLINE = np.array([255, 0, 160], np.uint8)
 
 class _Removal(NamedTuple):
     photo: str
-    shown: tuple[int, int]  # the left and top of the square that is
-    polygons: list[list[int]]  # x, y, x, y and so on
+    shown: tuple[int, int]  # the left and top of the square that the picture shows
+    polygons: list[str]  # as SVG writes their points
 
 
 _REMOVALS = [
@@ -34,44 +34,19 @@ _REMOVALS = [
         "astronaut",
         (80, 0),
         [
-            [
-                392,
-                0,
-                440,
-                0,
-                464,
-                45,
-                466,
-                270,
-                480,
-                274,
-                480,
-                300,
-                362,
-                300,
-                360,
-                255,
-                349,
-                205,
-                372,
-                160,
-                374,
-                50,
-            ],
-            [152, 344, 188, 344, 213, 368, 213, 404, 188, 429, 152, 429, 127, 404, 127, 368],
+            "388,0 444,0 464,45 466,268 478,272 478,296 364,296 362,255 349,205 372,160 374,50",
+            "152,344 188,344 213,368 213,404 188,429 152,429 127,404 127,368",
         ],
     ),
     _Removal(
-        "camera",
-        (85, 50),
-        [[406, 112, 438, 112, 438, 192, 406, 192], [316, 228, 347, 228, 347, 246, 316, 246]],
+        "camera", (85, 50), ["406,112 438,112 438,192 406,192", "316,228 347,228 347,246 316,246"]
     ),
     _Removal(
         "rocket",
         (106, 0),
         [
-            [193, 117, 210, 117, 210, 220, 208, 368, 164, 368, 182, 220],
-            [438, 117, 454, 117, 466, 220, 482, 392, 440, 392, 434, 220],
+            "193,117 210,117 210,220 208,368 164,368 182,220",
+            "438,117 454,117 466,220 482,392 440,392 434,220",
         ],
     ),
 ]
@@ -82,7 +57,8 @@ def _before_and_after(removal: _Removal) -> Image.Image:
     image = Image.fromarray(getattr(skimage.data, removal.photo)())
     mask = Image.new("1", image.size)
     for polygon in removal.polygons:
-        ImageDraw.Draw(mask).polygon(polygon, fill=1)
+        points = [int(number) for number in polygon.replace(",", " ").split()]
+        ImageDraw.Draw(mask).polygon(points, fill=1)
     hole = np.array(mask)
     before, after = (np.array(x.convert("RGB")) for x in (image, inpaint(None, image, mask)))
     before[grown(hole, 2) & ~hole] = _OUTLINE

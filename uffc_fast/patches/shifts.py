@@ -20,6 +20,7 @@ _FOR_THE_WHOLE, _SECTORS, _FOR_A_SECTOR = 6, 4, 3  # shifts
 _RING = 5  # pixels in which the ring's weight falls to 1 / e; it ends at three times that
 _LEAST_RING, _LEAST_HOLE = 0.6, 0.7  # the shares of each that a shift must find known pixels for
 _SHARPNESS = 4
+_DISSENT = 0.3  # beside the error on the ring
 _REMOTENESS = 0.2  # beside a patch's: a shift has to clear the whole hole
 
 
@@ -97,7 +98,7 @@ def best_shifts(level: Level, likeness: Likeness) -> Tensor:
 
 
 def _fit(misses: Tensor, compared: Tensor, colours: int, relit: float) -> tuple[Tensor, Tensor]:
-    """From what each shift misses the ring by: that, spread over the hole, and the shift's say.
+    """From what each shift misses the ring by: that, and its square, spread over the hole.
 
     Both vary slowly, so they are worked out at half the size.
     """
@@ -108,8 +109,17 @@ def _fit(misses: Tensor, compared: Tensor, colours: int, relit: float) -> tuple[
     errors = (means[..., :1] - relit * means[..., 1:].square().sum(3, keepdim=True)).clamp_min_(0)
     on_ring = torch.cat([errors, small / share.clamp_min(planes.TINY)], 3)
     spread = planes.membrane(on_ring, (share > 0).float())
-    say = (spread[..., :1] + NOISE) ** -_SHARPNESS * (share.sum((0, 1)) > 0)
-    return planes.enlarged(spread[..., 1:], 2, misses.shape), planes.enlarged(say, 2, misses.shape)
+    unseen = share.sum((0, 1)) == 0
+    return spread[..., 1:], (spread[..., :1] + NOISE).masked_fill_(unseen, math.inf)
+
+
+def _dissent(copies: Tensor, say: Tensor) -> Tensor:
+    """How far each of `copies` [h, w, K, C] is from their mean, nearby.
+
+    A shift can fit all of the ring and still bring some object into the middle. Few others do.
+    """
+    mean = (copies * say).sum(2, keepdim=True) / say.sum(2, keepdim=True).clamp_min(planes.TINY)
+    return planes.blurred((copies - mean).square_().sum(3, keepdim=True))
 
 
 def _blend(level: Level, shifts: Tensor, relit: float, box: Box) -> tuple[Tensor, Tensor]:
@@ -124,10 +134,13 @@ def _blend(level: Level, shifts: Tensor, relit: float, box: Box) -> tuple[Tensor
 
     compared = (usable & level.known[box][:, :, None, None]).float()
     misses = (level.features[box][:, :, None] - copies).mul_(compared)
-    correction, say = _fit(misses, compared, level.colours, relit)
-    say = say * usable
+    correction, errors = _fit(misses, compared, level.colours, relit)
+    copies += planes.enlarged(correction, 2, copies.shape)
+    is_whole = planes.pooled(usable.float(), 2) == 1
+    errors = errors + _DISSENT * _dissent(planes.pooled(copies, 2), is_whole / errors)
+    say = planes.enlarged(errors**-_SHARPNESS, 2, copies.shape) * usable
     total = say.sum(2)
-    return copies.add_(correction).mul_(say).sum(2) / total.clamp_min(planes.TINY), total > 0
+    return copies.mul_(say).sum(2) / torch.where(total > 0, total, 1), total > 0
 
 
 def guess(level: Level, shifts: Tensor | None, relit: float) -> None:
