@@ -26,7 +26,7 @@ from uffc_fast.settings import parse_assignments
 from uffc_fast.training.config import TERMS, resolve
 from uffc_fast.training.report import LOG
 
-_FIRST_STEP, _WHOLE_RUN = 0.02, 0.1  # relative gaps
+_FIRST_STEP, _WHOLE_RUN = 0.002, 0.1  # relative gaps; an H100's first was a tenth of that
 _LEAST_PSNR = 40.0  # dB inside the hole, in float32
 
 

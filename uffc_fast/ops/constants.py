@@ -30,7 +30,9 @@ def is_constant(weight: Tensor) -> bool:
 
 def derived(weight: Tensor, key: Hashable, compute: Callable[[], Result]) -> Result:
     """What `compute` makes of `weight`. A constant keeps it, under `key`."""
-    known = _derived.get(weight, {})
+    if not is_constant(weight):
+        return compute()
+    known = _derived[weight]
     if key in known:
         return known[key]
     result = compute()

@@ -35,7 +35,7 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
     (pixels, _), addresses = _size(x), passes.Addresses()
     means, squares = _reduced(passes.module().partial_moments, x, addresses.image(x))
     counts = means.new_full((len(means), 1), _RUN)
-    counts[-1] = pixels - _RUN * (len(means) - 1)
+    counts[-1].fill_(pixels - _RUN * (len(means) - 1))
     mean = (means * counts).sum(0) / pixels
     return mean, squares.addcmul((means - mean).square_(), counts).sum(0) / pixels
 
