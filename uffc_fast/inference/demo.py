@@ -33,7 +33,7 @@ def demo(out: Path | None = None, steps: int | None = None, overwrite: bool = Fa
     with Image.open(_BRICKS) as bricks:
         photo = np.array(bricks.convert("RGB"))
         hole = np.zeros((bricks.height, bricks.width), bool)
-    hole[108:148, 88:168] = True
+    hole[106:150, 86:170] = True
     blanked = np.where(hole[..., None], 0, photo)
     result = inpaint(None, blanked, hole, fit=True, steps=steps)
 
