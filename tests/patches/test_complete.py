@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from scipy import ndimage
 
 import uffc_fast as uf
 from support import picture, uffc
@@ -33,6 +34,21 @@ def filled(photo, hole=HOLE):
 def test_lines_and_patterns_carry_through(pattern):
     photo = 0.2 + 0.6 * pattern + np.random.default_rng(0).normal(0, 0.01, X.shape)
     assert ((filled(photo) > 0.5) != pattern)[HOLE].mean() < 0.005
+
+
+@pytest.mark.parametrize("slope", [0, 0.3])
+def test_a_thin_line_on_a_mottled_wall_crosses_a_wide_hole(slope):
+    rows, columns = np.mgrid[:360, :420]
+    rng = np.random.default_rng(0)
+    wall = 0.7 + ndimage.gaussian_filter(rng.normal(0, 0.8, rows.shape), 9)
+    distance = abs(rows - 190 - slope * (columns - 210))
+    photo = wall - 0.2 * np.exp(-(distance**2) / 2) + rng.normal(0, 0.005, rows.shape)
+    hole = (abs(rows - 180) < 65) & (abs(columns - 210) < 80)
+    result = filled(photo, hole)
+    on_it, beside = (
+        np.where(near, result, np.nan) for near in (distance < 2, abs(distance - 5) < 1)
+    )
+    assert (np.nanmean(beside, 0) - np.nanmin(on_it, 0))[130:290].min() > 0.08
 
 
 def test_grain_is_kept_and_the_light_has_no_seam():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from uffc_fast.patches import levels, planes, shifts
+from uffc_fast.patches import levels, lines, planes, shifts
 from uffc_fast.patches.field import SIZE, Field, Likeness, searchable
 from uffc_fast.patches.levels import Level
 from uffc_fast.patches.vote import crisp, vote
@@ -36,8 +36,12 @@ _TRUST, _TRUST_DECAY, _DEEPEST = 0.33, 0.6, 12  # in an estimated pixel, by its 
 _SHARPNESS, _LAST_SHARPNESS = 0.4, 1.0
 
 
-def _finest(colours: Tensor, known: Tensor, hole: Tensor, multiple: int) -> Level:
+def _finest(
+    colours: Tensor, known: Tensor, hole: Tensor, multiple: int, thickness: float = 0
+) -> Level:
+    """Given the hole's `thickness`, lines are drawn across it, and count as known."""
     colours.masked_fill_(~known[:, :, None], 0)
+    known = known | lines.bridge(colours, known, hole, thickness)
     features = torch.cat([colours, levels.texture(colours[:, :, 0], known)], 2)
     features, known, hole = (levels.padded(x, multiple) for x in (features, known, hole))
     return Level(features, colours.shape[2], known, hole, 1)
@@ -93,6 +97,8 @@ def _refine(ladder: list[Level], likeness: Likeness, suggestions: Tensor | None)
         else:
             _enlarge_into(level, coarse.level)
             field.inherit(coarse)
+        if level.scale == 1:  # the lines that were drawn are now made of real patches too
+            level.known = level.known & ~level.touched
         for _ in range(turns):
             vote(field, _SHARPNESS)
             field.search()
@@ -111,7 +117,7 @@ def complete(image: Tensor, known: Tensor, hole: Tensor, guide: Tensor | None = 
     halvings = min(math.log2(thickness / _COARSEST) + 1, math.log2(min(hole.shape) / (2 * SIZE)))
     halvings = max(int(halvings), 0)
     colours, multiple = levels.Colours(image, known), max(4 << halvings, SIZE)
-    finest = _finest(colours.encode(image), known, hole, multiple)
+    finest = _finest(colours.encode(image), known, hole, multiple, thickness)
     ladder = searchable(levels.pyramid(finest, halvings + 1))
     likeness = Likeness(_RELIT, _REMOTENESS / max(thickness, _COARSEST))
     if not ladder:
