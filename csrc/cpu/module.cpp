@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <exception>
 #include <string>
 
 #include "batchnorm.h"
@@ -19,6 +20,30 @@ using WithoutTheGil = py::call_guard<py::gil_scoped_release>;
 void finish(Image x, int64_t pixels, int channels, Destination to, int threads) {
   each_vector(pixels, channels, threads,
               [=](int64_t pixel, int c) { to.store(pixel, c, x.load(pixel, c)); });
+}
+
+// work(i) for every i below `count`. Each call has one thread, and the calls share them all.
+py::list side_by_side(const py::function& work, int count, int threads) {
+  py::list results(count);
+  std::exception_ptr failure;  // only touched with the GIL held
+  {
+    const py::gil_scoped_release released;
+#pragma omp parallel num_threads(threads)
+    {
+      const py::gil_scoped_acquire held;  // PyTorch lets go of it while it computes
+#pragma omp for nowait schedule(dynamic)
+      for (int i = 0; i < count; ++i) {
+        omp_set_num_threads(1);  // until this region ends
+        try {
+          results[i] = work(i);
+        } catch (...) {
+          failure = std::current_exception();
+        }
+      }
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+  return results;
 }
 
 template <int Side>
@@ -53,5 +78,6 @@ PYBIND11_MODULE(UFFC_MODULE, module) {
   define_transforms<4>(module);
   define_transforms<6>(module);
   module.def("add_from_points", add_from_points, WithoutTheGil());
+  module.def("side_by_side", side_by_side);
   module.def("finish", finish, WithoutTheGil());
 }

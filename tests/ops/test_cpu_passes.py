@@ -130,6 +130,13 @@ def test_threads_keep_their_own_scratch():
         assert all(map(torch.equal, list(pool.map(convolve, images)), map(convolve, images)))
 
 
+def test_work_side_by_side_keeps_its_order_and_raises_its_errors():
+    side_by_side = passes.module().side_by_side
+    assert side_by_side(lambda i: i * i, 7, 3) == [i * i for i in range(7)]
+    with pytest.raises(ZeroDivisionError):
+        side_by_side(lambda i: 1 / (i - 5), 7, 3)
+
+
 def test_bfloat16_is_rounded_as_pytorch_does_and_a_nan_survives_the_relu():
     ties = torch.arange(0x3F80_8000, 0x3F90_8000, 0x1_0000, dtype=torch.int32).view(F32)
     edges = torch.tensor([torch.nan, torch.inf, -torch.inf, 3.4e38, 1e-40, -0.0] + [0.0] * 10)

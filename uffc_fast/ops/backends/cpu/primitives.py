@@ -24,8 +24,8 @@ _WINOGRAD = winograd.Winograd(CpuTransforms())
 
 # From these, Winograd's products repay the transforms of the images, and those of the weights.
 _LEAST_CHANNELS = 128
-_LEAST_TILES = {torch.float32: 32, torch.bfloat16: 80}
-_LEAST_SHARE = 500_000  # multiplications for each thread in a product, to repay its call
+_LEAST_TILES = {torch.float32: 32, torch.bfloat16: 192}
+_LEAST_SHARE = 500_000  # multiplications in a product for each thread, to repay its call
 
 
 def _rows(argument: object, rows: slice) -> object:

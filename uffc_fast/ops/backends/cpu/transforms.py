@@ -91,6 +91,13 @@ def _from_points(
     passes.module().from_points(run, matrix, _addresses(sums), addresses.image(shared), to, threads)
 
 
+def _products(*operands: Tensor | Points) -> Points:
+    """The 36 `product`s. Each is too small to share between threads, so each gets one."""
+    calls = list(zip(*operands, strict=True))
+    threads = min(torch.get_num_threads(), len(calls))
+    return passes.module().side_by_side(lambda i: product(*calls[i]), len(calls), threads)
+
+
 def _geometry(tiles: Tiles) -> Geometry:
     return Geometry(tiles.dilation, rolled=tiles.roll > 0)
 
@@ -124,7 +131,7 @@ class CpuTransforms:
         return self._transformed("gradients", grad, tiles, run, toom_cook.GRADIENT)
 
     def multiply(self, rows: Tensor, weights: Tensor, adjoint: bool) -> Points:
-        return list(map(product, rows, weights if adjoint else weights.mT))
+        return _products(rows, weights if adjoint else weights.mT)
 
     def correlate(
         self, gradients: Tensor, x: Tensor, tiles: Tiles, run: range, so_far: Points | None
@@ -134,7 +141,7 @@ class CpuTransforms:
         narrower, wider = sorted(operands, key=lambda points: points.shape[2])
         turned = _SCRATCH.take("turned", narrower.shape[2], len(run)).copy_(narrower.mT)
         earlier = [] if so_far is None else [so_far]
-        return list(map(product, turned, wider, *earlier))
+        return _products(turned, wider, *earlier)
 
     def outputs(
         self,
