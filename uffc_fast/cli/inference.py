@@ -33,7 +33,7 @@ def inpaint(
     model: Annotated[
         str | None,
         typer.Option(
-            help="A file, folder or Hugging Face repository. Without one it fills from patches."
+            help="big-lama, or a file, folder or Hugging Face repository. By default, patches."
         ),
     ] = None,
     out: Annotated[
