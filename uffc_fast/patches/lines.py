@@ -97,7 +97,8 @@ def _draw(
     cosine, sine, half = math.cos(line.angle), math.sin(line.angle), _HALF_WIDTH * scale
     across = rows * cosine + columns * sine - line.offset * scale
     along = columns * cosine - rows * sine
-    band, bins = across.abs() <= half, (across + half).round_().long()
+    bins = (across + half + 0.5).floor_().long()
+    band = (bins >= 0) & (bins <= 2 * half)
     target = band & free
     sides = [band & ends & side for side in (along <= 0, along > 0)]
     if not all(area.any() for area in (target, *sides)):
