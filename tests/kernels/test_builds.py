@@ -47,9 +47,9 @@ def test_every_triton_kernel_suits_the_card(resources, architecture):
     result = run_resources(architecture, "--only", "triton")
     assert result.returncode == 0, result.stdout + result.stderr
     half = "bf16" if architecture >= 80 else "fp16"
-    for name in ("to_planes", "_backward", "_epilogue", "_reflect"):
+    for name in ("to_planes", "_backward", "_epilogue", "_reflect", "_from_image"):
         assert f" {name} {half}" in result.stdout
-    for name in ("_gather_product", "_weight_product", "_from_image"):
+    for name in ("_gather_product", "_weight_product"):
         assert (f" {name} {half}" in result.stdout) == (architecture >= 80)
 
 
