@@ -23,10 +23,10 @@ from bench.speed.case import (
     on,
 )
 from bench.speed.modules import photos, tamed
-from bench.speed.runtimes import Complete
 from uffc_fast.errors import InputError
 from uffc_fast.graphs import Graphed
 from uffc_fast.hardware import autocast
+from uffc_fast.inference.guard import Complete
 from uffc_fast.inference.runner import Runner
 from uffc_fast.models.generator import Generator
 from uffc_fast.weights.lama import to_lama

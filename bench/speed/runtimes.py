@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from uffc_fast.export import onnx
+from uffc_fast.inference.guard import Complete
 from uffc_fast.models.generator import Generator
-
-Complete = Callable[[Tensor, Tensor], Tensor]
 
 _OPENVINO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 

@@ -55,16 +55,15 @@ def _scores(places: Tensor, slopes: Tensor, angles: Tensor, radius: int) -> Tens
 
 def _found(brightness: Tensor, known: Tensor, hole: Tensor, middle: Tensor) -> Iterator[_Line]:
     """The strongest first, and none within the band of another."""
-    smooth = planes.blurred(brightness)
-    slopes = torch.stack(torch.gradient(smooth), 2)
     ring = (levels.depth(known) > 3) & (levels.depth(~hole) < _REACH)
     if not ring.any():
         return
     places = ring.nonzero() - middle
+    slopes = torch.stack(torch.gradient(planes.blurred(brightness)), 2)[ring]
     radius = math.ceil(places.norm(dim=1).max())
     angles = torch.arange(2 * radius) * (math.pi / (2 * radius))
     runs = angles.split(_ANGLES_AT_ONCE)
-    scores = torch.cat([_scores(places, slopes[ring], run, radius) for run in runs])
+    scores = torch.cat([_scores(places, slopes, run, radius) for run in runs])
     offsets = torch.arange(-radius, radius + 1)
     for _ in range(_MOST_LINES):
         turn, place = divmod(int(scores.argmax()), len(offsets))

@@ -15,6 +15,7 @@ from uffc_fast.models.blocks import FourierLayer
 from uffc_fast.models.config import ModelConfig
 from uffc_fast.models.generator import Generator
 from uffc_fast.models.units import FourierUnit
+from uffc_fast.ops.batchnorm import folded
 from uffc_fast.weights.tensors import State
 
 UNIT_SCALE = 0.1  # ε. AdaClip's margin does not shrink with it, so its bounds seldom bite.
@@ -46,11 +47,9 @@ def _range_kernel(config: ModelConfig) -> int:
 
 
 def _unit_state(unit: FourierUnit, config: ModelConfig) -> State:
-    weight, norm = unit.conv.weight, unit.norm
-    assert norm.running_mean is not None and norm.running_var is not None
     assert config.position_size is not None
-    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    bias = norm.bias - norm.running_mean * scale
+    weight = unit.conv.weight
+    scale, bias = folded(unit.norm, offset=None)
     kernel, channels = _range_kernel(config), len(weight)
 
     def widened(taps: torch.Tensor, side: int) -> torch.Tensor:
