@@ -52,7 +52,7 @@ def cpu_extensions() -> list[Extension]:
             cxx_std=17,
             optional=True,
         )
-        for name, flag in (("avx2", "-mavx2"), ("avx512", "-mavx512f"))
+        for name, flag in (("avx2", "-mavx2"), ("avx512", "-mavx512bf16"))
     ]
 
 

@@ -434,8 +434,9 @@ class TritonTransforms:
     backward_run: int | None = None  # a tile gathers from its neighbours, so nothing is `so_far`
     keeps_weights = True
 
-    def weights(self, taps: Tensor, like: Tensor, adjoint: bool) -> Scaled:
+    def weights(self, weight: Tensor, like: Tensor, adjoint: bool) -> Scaled:
         """Each filter has its own peak, but for the `adjoint`, whose sum runs over them."""
+        taps = weight.permute(0, 2, 3, 1).contiguous().flatten(1, 2)
         outputs, _, pitch = taps.shape
         out = like.new_empty(36, outputs, like.shape[-1], dtype=torch.float16)
         peaks = _peak_of(taps, dim=None if adjoint else (1, 2))
@@ -463,7 +464,13 @@ class TritonTransforms:
         return Sums(points, rows.peaks, weights.peaks)
 
     def correlate(
-        self, gradients: Scaled, x: Tensor, tiles: Tiles, run: range, so_far: Sums | None
+        self,
+        gradients: Scaled,
+        x: Tensor,
+        weight: Tensor,
+        tiles: Tiles,
+        run: range,
+        so_far: Sums | None,
     ) -> Sums:
         highest = (gradients.peaks.amax(), _peak_of(x))
         inputs = _transformed(x, tiles, run, toom_cook.INPUT, gradients.peaks, matched=highest)
@@ -522,8 +529,9 @@ class TritonTransforms:
     ) -> Tensor:
         return reflection.reflect_backward(spread, tiles.dilation, tiles.roll, epilogue)
 
-    def weight_gradient(self, sums: Sums, out: Tensor) -> None:
+    def weight_gradient(self, sums: Sums, weight: Tensor) -> Tensor:
         _, outputs, inputs = sums.points.shape
+        out = weight.new_empty(outputs, 9, weight.shape[1])
         _launch(
             _to_weight,
             programs=outputs,
@@ -535,6 +543,7 @@ class TritonTransforms:
             MATRIX=_flat(toom_cook.WEIGHT_GRADIENT),
             PITCH=out.shape[-1],
         )
+        return out
 
     def map_term(self, position: Tensor, taps: Tensor, tiles: Tiles) -> Tensor:
         return operands.map_term(position.contiguous(), taps, _problem(tiles))

@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import flop_registry
 
 from bench.speed.case import DEVICE, GPU, HALF
+from uffc_fast.ops import backends
+from uffc_fast.ops.backends.torch import TORCH
 from uffc_fast.training.memory import allocator
 from uffc_fast.training.memory.tally import Tally
 
@@ -94,7 +96,11 @@ def profile(call: Callable[[], object]) -> tuple[float, float]:
     peak = Peak()
     with _Counter() as tally:
         call()
-    return tally.flops, peak.bytes() if GPU else tally.peak
+    if GPU:
+        return tally.flops, peak.bytes()
+    with _Counter() as by_the_library, backends.substituted(TORCH):  # our own would not be seen
+        call()
+    return by_the_library.flops, tally.peak
 
 
 def replays_a_graph(call: Callable[[], object]) -> bool:

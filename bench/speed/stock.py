@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uffc_fast.data.batches import Batch
@@ -70,6 +71,27 @@ def compile_generator(model: Generator, compiler: Compiler) -> Generator:
     return model
 
 
+def _replace_children(
+    network: nn.Module, kind: type, replacement: Callable[..., nn.Module]
+) -> None:
+    for module in list(network.modules()):
+        for name, child in list(module.named_children()):
+            if isinstance(child, kind):
+                setattr(module, name, replacement(child))
+
+
+class _LinearAsConvolution(nn.Module):
+    """On a CPU a float32 `Linear` goes to MKL, which on AMD's has half the speed of oneDNN."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        row = tokens[:, None].permute(0, 3, 1, 2)
+        return F.conv2d(row, self.weight[:, :, None, None], self.bias).permute(0, 2, 3, 1)[:, 0]
+
+
 class StockStep(Inpainting):
     """Our order of updates, fused Adam, lazy R1, and every network and loss term compiled.
 
@@ -83,6 +105,8 @@ class StockStep(Inpainting):
         for module in self.model.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.num_batches_tracked = None  # the fast path does not count either
+        if networks.mae is not None and device.type == "cpu" and self.precision == "float32":
+            _replace_children(networks.mae, nn.Linear, _LinearAsConvolution)
         compile_generator(self.model, compiler)
         self._compiler = compiler
         self._terms: dict[str, ImageTerm] = {}
@@ -157,10 +181,7 @@ def stock_generator(model: Generator, precision: str, compiler: Compiler) -> Gen
     Call its `complete` under `no_grad` and autocast.
     """
     twin = packed(model, getattr(torch, precision))
-    for module in list(twin.modules()):
-        for name, child in list(module.named_children()):
-            if isinstance(child, FoldedNorm):
-                setattr(module, name, _Bias(child))
+    _replace_children(twin, FoldedNorm, _Bias)
     head = twin.decoder.head  # no BatchNorm follows it, so packing left it alone
     head.weight = nn.Parameter(head.weight.to(getattr(torch, precision)), requires_grad=False)
     return compile_generator(twin, compiler)

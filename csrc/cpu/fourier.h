@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "image.h"
+#include "scratch.h"
 
 namespace uffc {
 
@@ -87,14 +88,7 @@ class Axis {
 struct Planes {
   int batch, height, width, channels;
   float scale, paired;  // `paired` also multiplies the columns that stand for a conjugate pair
-  // One image between the two axes, in float32: [columns, channels / kLanes, height + 1, 2,
-  // kLanes]. The spare row keeps the columns out of one another's sets in the cache.
-  uintptr_t halfway;
 
-  uintptr_t at(int row, int column, int channel, int part) const {
-    const int64_t line = int64_t{column} * (channels / kLanes) + channel / kLanes;
-    return halfway + ((line * (height + 1) + row) * 2 + part) * sizeof(Lanes);
-  }
   int64_t pixel(int64_t image, int row, int column) const {
     return (image * height + row) * width + column;
   }
@@ -103,43 +97,54 @@ struct Planes {
   }
 };
 
-// Lane i of the result is lane `pick(i)` of a and b, side by side.
-template <class Pick>
-inline Lanes shuffled(Lanes a, Lanes b, Pick pick) {
-  Words lanes;
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) lanes[i] = pick(i);
-  return __builtin_shuffle(a, b, lanes);
-}
+// One vector of an image's channels, between the two axes. It stays in its thread's cache.
+class Halfway {
+ public:
+  struct Complex {
+    Lanes real, imaginary;
+  };
+  // The spare row keeps the columns out of one another's sets in the cache.
+  Halfway(int rows, int columns)
+      : pitch_(rows + 1), values_(first_scratch.take<Complex>(pitch_ * columns)) {}
+  Complex& operator()(int row, int column) const { return values_[column * pitch_ + row]; }
 
-inline void to_spectrum(Planes p, Image x, Image spectrum, int threads) {
+ private:
+  const int pitch_;
+  Complex* const values_;
+};
+
+[[gnu::flatten]] inline void to_spectrum(Planes p, Image x, Image spectrum, int threads) {
   const Axis down(p.height), across(p.width);
 #pragma omp parallel num_threads(threads) firstprivate(p, x, spectrum)
   {
     auto along = across.new_sums(), real = down.new_sums(), imaginary = down.new_sums();
+    const Halfway halfway(p.height, across.half);
+#pragma omp for collapse(2) nowait
     for (int image = 0; image < p.batch; ++image) {
-#pragma omp for
-      for (int row = 0; row < p.height; ++row) {
-        for (int c = 0; c < p.channels; c += kLanes) {
-          across.sum(along, [&](int column) { return x.load(p.pixel(image, row, column), c); });
+      for (int c = 0; c < p.channels; c += kLanes) {
+        for (int row = 0; row < p.height; ++row) {
+          across.sum(along, [&](int column) {
+            x.prefetch(p.pixel(image, row + 1, column), c);
+            return x.load(p.pixel(image, row, column), c);
+          });
           for (int column = 0; column < across.half; ++column) {
             const float scale = p.scale * (across.is_paired(column) ? p.paired : 1);
-            write(p.at(row, column, c, 0), scale * along.cosine[column]);
-            write(p.at(row, column, c, 1), -scale * along.sine[column]);
+            halfway(row, column) = {scale * along.cosine[column], -scale * along.sine[column]};
           }
         }
-      }
-#pragma omp for collapse(2)
-      for (int column = 0; column < across.half; ++column) {
-        for (int c = 0; c < p.channels; c += kLanes) {
-          down.sum(real, [&](int row) { return read<Lanes>(p.at(row, column, c, 0)); });
-          down.sum(imaginary, [&](int row) { return read<Lanes>(p.at(row, column, c, 1)); });
+        for (int column = 0; column < across.half; ++column) {
+          auto fetching = [&](int row, int half, Lanes value) {
+            spectrum.prefetch(p.bin(image, row, column), 2 * c + half * kLanes);
+            return value;
+          };
+          down.sum(real, [&](int row) { return fetching(row, 0, halfway(row, column).real); });
+          down.sum(imaginary,
+                   [&](int row) { return fetching(row, 1, halfway(row, column).imaginary); });
           down.combine(real, imaginary, -1, [&](int row, Lanes re, Lanes im) {
-#pragma GCC unroll 2
-            for (int first = 0; first < 2 * kLanes; first += kLanes) {
-              auto interleave = [&](int i) { return (first + i) / 2 + i % 2 * kLanes; };
-              spectrum.store(p.bin(image, row, column), 2 * c + first, shuffled(re, im, interleave));
-            }
+            unrolled<2>([&](int half) {
+              const int channel = 2 * c + half * kLanes;
+              spectrum.store(p.bin(image, row, column), channel, interleaved(re, im, half));
+            });
           });
         }
       }
@@ -147,18 +152,21 @@ inline void to_spectrum(Planes p, Image x, Image spectrum, int threads) {
   }
 }
 
-// It ignores the part of `spectrum` that is not Hermitian.
-inline void from_spectrum(Planes p, Image spectrum, Destination to, int threads) {
+// It ignores the part of `spectrum` that is not Hermitian. Any `addend` is added to the image.
+[[gnu::flatten]] inline void from_spectrum(Planes p, Image spectrum, Image addend, Image out,
+                                           int threads) {
   const Axis down(p.height), across(p.width);
-#pragma omp parallel num_threads(threads) firstprivate(p, spectrum, to)
+#pragma omp parallel num_threads(threads) firstprivate(p, spectrum, addend, out)
   {
     auto along = across.new_sums(), real = down.new_sums(), imaginary = down.new_sums();
+    const Halfway halfway(p.height, across.half);
+#pragma omp for collapse(2) nowait
     for (int image = 0; image < p.batch; ++image) {
-#pragma omp for collapse(2)
-      for (int column = 0; column < across.half; ++column) {
-        for (int c = 0; c < p.channels; c += kLanes) {
+      for (int c = 0; c < p.channels; c += kLanes) {
+        for (int column = 0; column < across.half; ++column) {
           auto part = [&](int row, int which) {
             const int64_t bin = p.bin(image, row, column);
+            spectrum.prefetch(bin + 1, 2 * c + which * kLanes);
             return shuffled(spectrum.load(bin, 2 * c), spectrum.load(bin, 2 * c + kLanes),
                             [&](int i) { return 2 * i + which; });
           };
@@ -166,23 +174,24 @@ inline void from_spectrum(Planes p, Image spectrum, Destination to, int threads)
           down.sum(imaginary, [&](int row) { return part(row, 1); });
           const float scale = p.scale * (across.is_paired(column) ? 2 * p.paired : 1);
           down.combine(real, imaginary, 1, [&](int row, Lanes re, Lanes im) {
-            write(p.at(row, column, c, 0), scale * re);
-            write(p.at(row, column, c, 1), scale * im);
+            halfway(row, column) = {scale * re, scale * im};
           });
         }
-      }
-#pragma omp for
-      for (int row = 0; row < p.height; ++row) {
-        for (int c = 0; c < p.channels; c += kLanes) {
+        for (int row = 0; row < p.height; ++row) {
           for (int column = 0; column < across.half; ++column) {
-            along.even[column] = read<Lanes>(p.at(row, column, c, 0));
-            along.odd[column] = read<Lanes>(p.at(row, column, c, 1));
+            along.even[column] = halfway(row, column).real;
+            along.odd[column] = halfway(row, column).imaginary;
           }
           across.sum(along);
+          auto store = [&](int column, Lanes value) {
+            const int64_t pixel = p.pixel(image, row, column);
+            out.prefetch(pixel + p.width, c);
+            if (addend) addend.prefetch(pixel + p.width, c);
+            out.store(pixel, c, addend ? value + addend.load(pixel, c) : value);
+          };
           for (int j = 0; j < across.half; ++j) {
-            to.store(p.pixel(image, row, j), c, along.cosine[j] - along.sine[j]);
-            if (across.is_paired(j))
-              to.store(p.pixel(image, row, p.width - j), c, along.cosine[j] + along.sine[j]);
+            store(j, along.cosine[j] - along.sine[j]);
+            if (across.is_paired(j)) store(p.width - j, along.cosine[j] + along.sine[j]);
           }
         }
       }

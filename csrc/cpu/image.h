@@ -2,8 +2,10 @@
 #pragma once
 #include <immintrin.h>
 
+#include <array>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 namespace uffc {
 
@@ -15,9 +17,30 @@ constexpr int kLanes = 8;
 using SignBits = uint8_t;
 #endif
 
+constexpr int kVectors = kLanes / 4;  // across a product's sums, which take most of the registers
+
 using Lanes = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr int kCacheLine = 64;  // bytes
+
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class Visit, int... I>
+[[gnu::always_inline]] inline void each_of(Visit& visit, std::integer_sequence<int, I...>) {
+  (visit(I), ...);
+}
+
+// visit(i) for every i below Count, with no loop, so that arrays indexed by i stay in registers.
+template <int Count, class Visit>
+[[gnu::always_inline]] inline void unrolled(Visit visit) {
+  each_of(visit, std::make_integer_sequence<int, Count>{});
+}
+
+// Any address will do: one that is not ours is ignored. GCC would drop a function that had nothing
+// but its own `__builtin_prefetch`.
+inline void fetch(uintptr_t address) { asm volatile("prefetcht1 %a0" : : "p"(address)); }
 
 template <class Value>
 inline Value read(uintptr_t address) {
@@ -32,11 +55,13 @@ inline void write(uintptr_t address, Value value) {
 }
 
 #ifdef __AVX512F__
+inline void stream(uintptr_t at, Lanes v) { _mm512_stream_ps(reinterpret_cast<float*>(at), v); }
 inline Words widened(Halves x) { return Words(_mm512_cvtepu16_epi32(__m256i(x))); }
 inline Halves narrowed(Words x) { return Halves(_mm512_cvtepi32_epi16(__m512i(x))); }
 inline SignBits signs_of(Lanes v) { return _mm512_cmp_ps_mask(v, Lanes{}, _CMP_NLE_UQ); }
 inline Lanes where_set(SignBits bits, Lanes v) { return _mm512_maskz_mov_ps(bits, v); }
 #else
+inline void stream(uintptr_t at, Lanes v) { _mm256_stream_ps(reinterpret_cast<float*>(at), v); }
 inline Words widened(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
 inline Halves narrowed(Words x) {
   return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)),
@@ -50,6 +75,28 @@ inline Lanes where_set(SignBits bits, Lanes v) {
 }
 #endif
 
+template <class Pick, int... I>
+inline Words words_of(Pick pick, std::integer_sequence<int, I...>) {
+  return Words{uint32_t(pick(I))...};
+}
+
+// Lane i is `pick(i)`.
+template <class Pick>
+inline Words words_of(Pick pick) {
+  return words_of(pick, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Lane i of the result is lane `pick(i)` of a and b, side by side.
+template <class Pick>
+inline Lanes shuffled(Lanes a, Lanes b, Pick pick) {
+  return __builtin_shuffle(a, b, words_of(pick));
+}
+
+// The first or the second `half` of the lanes of a and b, taken in turns.
+inline Lanes interleaved(Lanes a, Lanes b, int half) {
+  return shuffled(a, b, [=](int i) { return (half * kLanes + i) / 2 + i % 2 * kLanes; });
+}
+
 // It keeps a NaN.
 inline Lanes relu(Lanes v) { return v < 0 ? Lanes{} : v; }
 
@@ -62,22 +109,27 @@ struct Image {
 
   explicit operator bool() const { return address; }
 
-  Lanes load(int64_t pixel, int channel) const {
-    const int64_t at = pixel * pitch + channel;
-    if (!bfloat16) return read<Lanes>(address + 4 * at);
-    return Lanes(widened(read<Halves>(address + 2 * at)) << 16);
+  // Calls `visit` with a copy whose type the compiler knows, so that it is asked only once.
+  template <class Visit>
+  void visit_as_type(Visit visit) const {
+    bfloat16 ? visit(Image{address, true, pitch}) : visit(Image{address, false, pitch});
   }
 
-  void prefetch(int64_t pixel, int channel) const {
-    const int64_t at = pixel * pitch + channel;
-    __builtin_prefetch(reinterpret_cast<const void*>(address + (bfloat16 ? 2 : 4) * at), 0, 2);
+  uintptr_t at(int64_t pixel, int channel) const {
+    return address + (bfloat16 ? 2 : 4) * (pixel * pitch + channel);
   }
+
+  Lanes load(int64_t pixel, int channel) const {
+    if (!bfloat16) return read<Lanes>(at(pixel, channel));
+    return Lanes(widened(read<Halves>(at(pixel, channel))) << 16);
+  }
+
+  void prefetch(int64_t pixel, int channel) const { fetch(at(pixel, channel)); }
 
   void store(int64_t pixel, int channel, Lanes v) const {
-    const int64_t at = pixel * pitch + channel;
-    if (!bfloat16) return write(address + 4 * at, v);
+    if (!bfloat16) return write(at(pixel, channel), v);
     const Words bits = Words(v), to_nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-    write(address + 2 * at, narrowed(v == v ? to_nearest_even >> 16 : Words{} + 0x7fc0));
+    write(at(pixel, channel), narrowed(v == v ? to_nearest_even >> 16 : Words{} + 0x7fc0));
   }
 };
 
@@ -89,16 +141,45 @@ struct Destination {
   Image residual, gate;
   uintptr_t gate_bits = 0, signs = 0;
 
-  void store(int64_t pixel, int channel, Lanes v) const {
+  // Count vectors at once share the questions of what there is to do.
+  template <int Count>
+  [[gnu::flatten]] void store(int64_t pixel, int channel, const Lanes* values) const {
+    Lanes v[Count];
+    auto each = [](auto visit) { unrolled<Count>([&](int i) { visit(i, i * kLanes); }); };
+    auto add = [&](Image image, int64_t from) {
+      if (image)
+        image.visit_as_type([&](Image typed) {
+          each([&](int i, int c) { v[i] += typed.load(from, channel + c); });
+        });
+    };
     const int64_t byte = (pixel * out.pitch + channel) / 8;
-    if (bias) v += bias.load(0, channel);
-    if (addend) v += addend.load(pixel, channel);
-    if (has_relu) v = relu(v);
-    if (residual) v += residual.load(pixel, channel);
-    if (signs) write(signs + byte, signs_of(v));
-    if (gate) v = where_set(signs_of(gate.load(pixel, channel)), v);
-    if (gate_bits) v = where_set(read<SignBits>(gate_bits + byte), v);
-    out.store(pixel, channel, v);
+    each([&](int i, int) { v[i] = values[i]; });
+    add(bias, 0);
+    add(addend, pixel);
+    if (has_relu) each([&](int i, int) { v[i] = relu(v[i]); });
+    add(residual, pixel);
+    if (signs) each([&, at = signs + byte](int i, int c) { write(at + c / 8, signs_of(v[i])); });
+    if (gate)
+      each([&](int i, int c) { v[i] = where_set(signs_of(gate.load(pixel, channel + c)), v[i]); });
+    if (gate_bits)
+      each([&](int i, int c) { v[i] = where_set(read<SignBits>(gate_bits + byte + c / 8), v[i]); });
+    out.visit_as_type(
+        [&](Image typed) { each([&](int i, int c) { typed.store(pixel, channel + c, v[i]); }); });
+  }
+
+  void store(int64_t pixel, int channel, Lanes v) const { store<1>(pixel, channel, &v); }
+
+  void store(int64_t pixel, int channel, const Lanes* values, int count) const {
+    if (count == kVectors) return store<kVectors>(pixel, channel, values);
+    for (int i = 0; i < count; ++i) store(pixel, channel + i * kLanes, values[i]);
+  }
+
+  void prefetch(int64_t pixel, int channel, int count) const {
+    for (const Image* image : {&out, &addend, &residual, &gate}) {
+      if (!*image) continue;
+      const uintptr_t end = image->at(pixel, channel + count * kLanes);
+      for (uintptr_t line = image->at(pixel, channel); line < end; line += kCacheLine) fetch(line);
+    }
   }
 };
 

@@ -11,8 +11,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import uffc_fast as uf
 from support import assert_all_close, differentiate, error
 from tests.kernels.test_primitives import BF16, DILATED, F32, TOLERANCE, ZERO_PADDED, widened
+from uffc_fast.models.discriminator import Discriminator
+from uffc_fast.models.mae import Layer
 from uffc_fast.models.units import FourierUnit
-from uffc_fast.ops.backends.cpu import CPU, passes, primitives
+from uffc_fast.ops.backends.cpu import CPU, direct, passes, primitives
 from uffc_fast.ops.backends.cpu.transforms import CpuTransforms
 from uffc_fast.ops.backends.protocol import Epilogue, Geometry, NormParams
 from uffc_fast.ops.backends.torch import TORCH
@@ -120,6 +122,42 @@ def test_batch_norm(shape, dtype, leak):
         check("norm_relu_backward", dtype, grad, x, norm, batch)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_a_frozen_transformer_layer(monkeypatch, dtype):
+    layer = Layer(48, heads=3, mlp_width=80, eps=1e-6).requires_grad_(False).to(dtype)
+    x, grad = torch.randn(2, 3, 11, 48, dtype=dtype)
+
+    def both_ways(layer, x, backend):
+        with uf.use_backend(backend):
+            out = layer(x := x.clone().requires_grad_())
+            return out, *torch.autograd.grad(out, x, grad.to(x.dtype))
+
+    exact = both_ways(copy.deepcopy(layer).double(), x.double(), "reference")
+    if passes.multiplies(dtype):
+        monkeypatch.setattr(torch.nn.functional, "linear", None)
+    for ours, expected in zip(both_ways(layer, x, "torch"), exact, strict=True):
+        assert error(ours, expected) < {F32: 1e-5, BF16: 2**-7}[dtype]
+    assert layer(x[:0]).shape == (0, 11, 48)
+
+
+def test_the_discriminator_computes_only_the_gradients_that_are_asked_for(monkeypatch):
+    network, x = Discriminator(16), torch.randn(2, 3, 30, 37)
+    asked, real = [], direct.weight_gradient
+    monkeypatch.setattr(direct, "weight_gradient", lambda *a: asked.append(1) or real(*a))
+
+    def gradients(network, x, backend):
+        with uf.use_backend(backend):
+            logits, _ = network(x := x.clone().requires_grad_())
+            (grad_x,) = torch.autograd.grad(logits.square().sum(), x, retain_graph=True)
+            assert not asked
+            weights = [p for p in network.parameters() if p.dim() == 4]
+            return grad_x, *torch.autograd.grad(logits.square().sum(), weights)
+
+    exact = gradients(copy.deepcopy(network).double(), x.double(), "reference")
+    assert max(map(error, gradients(network, x, "torch"), exact)) < 1e-4
+    assert len(asked) == 4
+
+
 def test_threads_keep_their_own_scratch():
     images, weight = [fenced(1, 16, 16, 32) for _ in range(32)], fenced(32, 32, 3, 3)
 
@@ -130,11 +168,51 @@ def test_threads_keep_their_own_scratch():
         assert all(map(torch.equal, list(pool.map(convolve, images)), map(convolve, images)))
 
 
-def test_work_side_by_side_keeps_its_order_and_raises_its_errors():
-    side_by_side = passes.module().side_by_side
-    assert side_by_side(lambda i: i * i, 7, 3) == [i * i for i in range(7)]
-    with pytest.raises(ZeroDivisionError):
-        side_by_side(lambda i: 1 / (i - 5), 7, 3)
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize(
+    ("shape", "outputs", "side", "geometry"),
+    [
+        ((1, 1, 1, 16), 16, 1, Geometry()),
+        ((3, 37, 41, 32), 80, 1, Geometry()),  # more pixels than one round sums, and an odd count
+        ((2, 3, 5, 1072), 208, 1, Geometry()),  # more channels than a panel has steps
+        ((2, 7, 6, 32), 48, 1, Geometry(stride=2, zero_padded=True)),
+        ((2, 2, 3, 16), 16, 3, Geometry()),
+        ((1, 9, 8, 144), 112, 3, Geometry()),
+        ((2, 8, 11, 48), 32, 3, Geometry(stride=2)),
+        ((2, 9, 7, 16), 32, 3, Geometry(dilation=4, zero_padded=True)),
+        ((2, 9, 10, 16), 16, 4, Geometry(stride=2, zero_padded=True)),
+        ((2, 5, 4, 16), 16, 4, Geometry(zero_padded=True)),
+        ((1, 4, 9, 16), 16, 7, Geometry()),
+        ((2, 5, 7, 32), 16, 3, Geometry(transposed=True)),
+        ((2, 1, 6, 16), 80, 4, Geometry(transposed=True)),
+    ],
+)
+def test_direct_convolutions_and_both_gradients(monkeypatch, shape, outputs, side, geometry, dtype):
+    if not passes.multiplies(dtype):
+        pytest.skip("the library takes these products")
+    monkeypatch.setattr(primitives, "_winograd_pays", lambda *_: False)
+    monkeypatch.setattr(CPU, "product", None)
+    monkeypatch.setattr(CPU, "product_backward", None)
+    x = fenced(*shape, dtype=dtype)
+    first, second = (shape[3], outputs) if geometry.transposed else (outputs, shape[3])
+    weight = fenced(first, side, side, second).permute(0, 3, 1, 2)
+    turned = fenced(second, side, side, first, dtype=dtype).permute(3, 0, 1, 2)
+    grad = fenced(*TORCH.convolve(x, weight, None, geometry).shape, dtype=dtype)
+    forward = Epilogue(fenced(outputs), grad, relu=True, residual=grad)
+    for kernel in (weight, turned):
+        check("convolve", dtype, x, kernel, None, geometry, forward)
+        check(
+            "convolve_backward", dtype, grad, x, kernel, None, geometry, Epilogue(addend=x, gate=x)
+        )
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("geometry", [Geometry(), Geometry(stride=2, zero_padded=True)])
+def test_the_stem(monkeypatch, geometry, dtype):
+    if passes.multiplies(dtype):
+        monkeypatch.setattr(CPU, "product", None)
+    x, weight = fenced(2, 70, 51, 4, dtype=dtype), fenced(32, 4, 7, 7)
+    check("convolve", dtype, x, weight, None, geometry, Epilogue(fenced(32), relu=True))
 
 
 def test_bfloat16_is_rounded_as_pytorch_does_and_a_nan_survives_the_relu():

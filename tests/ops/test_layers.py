@@ -8,7 +8,7 @@ import uffc_fast as uf
 from support import assert_all_close, differentiate, error, vectors
 from uffc_fast import ops
 from uffc_fast.models.layers import ReflectConv2d
-from uffc_fast.ops.backends.cpu import CPU, tap_products
+from uffc_fast.ops.backends.cpu import CPU, passes, tap_products
 from uffc_fast.ops.backends.cpu import primitives as cpu
 from uffc_fast.ops.backends.protocol import Geometry
 from uffc_fast.ops.backends.torch import convolution
@@ -62,6 +62,7 @@ def test_mending_the_border(monkeypatch, size, outputs, kernel, stride):
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_tap_products(monkeypatch, stride):
+    monkeypatch.setattr(passes, "module", lambda: None)
     calls = spy(monkeypatch, tap_products, "tap_products")
     compare(ReflectConv2d(128, 128, 3, stride), torch.randn(2, 128, 6, 7), 2**-7, torch.bfloat16)
     assert calls

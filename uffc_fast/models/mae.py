@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from uffc_fast.ops import frozen_linear
 from uffc_fast.settings import check_ranges
 
 SIDE = 256
@@ -89,13 +90,14 @@ class Layer(nn.Module):
 
     def split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [B, heads, tokens, width / heads]."""
-        qkv = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1))
+        qkv = frozen_linear(self.attention_norm(x), self.qkv).unflatten(2, (3, self.heads, -1))
         return qkv.permute(2, 0, 3, 1, 4).unbind()
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         """The rest of the layer, from its input `x` and the heads' outputs."""
-        x = x + self.project(attended.transpose(1, 2).flatten(2))
-        return x + self.reduce(F.gelu(self.expand(self.mlp_norm(x))))
+        x = frozen_linear(attended.transpose(1, 2).flatten(2), self.project, residual=x)
+        hidden = F.gelu(frozen_linear(self.mlp_norm(x), self.expand))
+        return frozen_linear(hidden, self.reduce, residual=x)
 
     def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
         q, k, v = self.split_heads(x)

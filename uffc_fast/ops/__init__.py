@@ -5,7 +5,13 @@ from uffc_fast.ops.backends import use_backend
 from uffc_fast.ops.batchnorm import Activation, norm_relu, value
 from uffc_fast.ops.convolution import conv_norm_leaky_relu, conv_norm_relu, convolve
 from uffc_fast.ops.ffc import ffc_unit
-from uffc_fast.ops.frozen import FrozenBlock, frozen_blocks, frozen_chain, frozen_convolve
+from uffc_fast.ops.frozen import (
+    FrozenBlock,
+    frozen_blocks,
+    frozen_chain,
+    frozen_convolve,
+    frozen_linear,
+)
 from uffc_fast.ops.penalty import penalised_convolve
 from uffc_fast.ops.recompute import recomputed
 from uffc_fast.ops.reference import UnitWeights
@@ -23,6 +29,7 @@ __all__ = [
     "frozen_blocks",
     "frozen_chain",
     "frozen_convolve",
+    "frozen_linear",
     "norm_relu",
     "penalised_convolve",
     "recomputed",

@@ -75,6 +75,26 @@ class _Convolve(torch.autograd.Function):
         return grads.x, grads.weight, grad if addend_grad else None, None, None
 
 
+class _PathToWeight(torch.autograd.Function):
+    """Zeros that have a convolution's gradient with respect to `weight`.
+
+    As a node of its own, it is skipped by a backward pass that asks only for the input's gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Context, weight: Tensor, x: Tensor, geometry: Geometry) -> Tensor:
+        ctx.primitives, ctx.geometry = backends.primitives(x), geometry
+        ctx.save_for_backward(x, weight)
+        shape = geometry.output_shape(x, weight)
+        return x.new_zeros(shape[-1]).expand(shape)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        operands = (grad.contiguous(), *ctx.saved_tensors, None, ctx.geometry)
+        return ctx.primitives.convolve_backward(*operands, input_grad=False).weight, None, None
+
+
 def _doubles_the_size(conv: nn.ConvTranspose2d) -> bool:
     kernel_fits = (conv.kernel_size, conv.output_padding) in (((3, 3), (1, 1)), ((4, 4), (0, 0)))
     return kernel_fits and conv.stride == (2, 2) and conv.padding == (1, 1)
@@ -96,6 +116,15 @@ def geometry_of(conv: nn.Module) -> Geometry | None:
         return Geometry(transposed=True) if known else None
     known = is_unmodified(conv, nn.Conv2d) and _is_centred_and_reflected(conv)
     return Geometry(stride=conv.stride[0]) if known else None
+
+
+def zero_padded_geometry_of(conv: nn.Conv2d) -> Geometry | None:
+    """The same for a convolution that is padded with zeros, by half its reach."""
+    geometry = Geometry(dilation=conv.dilation[0], stride=conv.stride[0], zero_padded=True)
+    square = all(down == across for down, across in (conv.kernel_size, conv.stride, conv.dilation))
+    centred = conv.padding == (geometry.padding(conv.weight),) * 2 and conv.padding_mode == "zeros"
+    known = square and centred and conv.groups == 1 and is_unmodified(conv, nn.Conv2d)
+    return geometry if known else None
 
 
 def _fast_geometry(x: Tensor | Activation, conv: Convolution) -> Geometry | None:
@@ -186,11 +215,22 @@ def conv_norm_relu(
     return norm_relu(out, norm, residual, offset=conv.bias, divisor=divisor)
 
 
+def _with_separate_gradients(x: Tensor, conv: nn.Conv2d) -> Tensor:
+    """The zero-padded `conv` without its bias. A backward pass computes only what it is asked."""
+    x = x.to(compute_dtype(x))
+    geometry = zero_padded_geometry_of(conv)
+    if geometry is None or not backends.multiplies_on_cpu(x):
+        return conv._conv_forward(x, conv.weight, None)
+    image = nhwc(x)
+    zeros = _PathToWeight.apply(conv.weight, image.detach(), geometry)
+    out, _ = _Convolve.apply(image, conv.weight.detach(), zeros, geometry, None)
+    return nchw(out)
+
+
 def conv_norm_leaky_relu(x: Tensor, stage: nn.Sequential) -> Tensor:
     """stage(x). A convolution, a BatchNorm with no running statistics and a LeakyReLU are fused.
 
-    The convolution stays autograd's, since the discriminator is differentiated once for its input
-    and once for its weights, and a Function of ours could not tell which is wanted.
+    The discriminator is differentiated once for its input, and once for its weights.
     """
     kinds = (nn.Conv2d, nn.BatchNorm2d, nn.LeakyReLU)
     known = len(stage) == len(kinds) and all(map(is_unmodified, stage, kinds))
@@ -199,5 +239,5 @@ def conv_norm_leaky_relu(x: Tensor, stage: nn.Sequential) -> Tensor:
     conv, norm, activation = cast(tuple[nn.Conv2d, nn.BatchNorm2d, nn.LeakyReLU], tuple(stage))
     if conv.bias is None or norm.track_running_stats or not norm.affine:
         return stage(x)
-    out = conv._conv_forward(x, conv.weight, None)
+    out = _with_separate_gradients(x, conv)
     return batch_norm_leaky_relu(out, norm, activation.negative_slope, offset=conv.bias)

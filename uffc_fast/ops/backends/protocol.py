@@ -39,6 +39,15 @@ class Geometry(NamedTuple):
         """How many of those pixels are reflected ones."""
         return 0 if self.transposed or self.zero_padded else self.padding(weight)
 
+    def output_shape(self, x: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
+        """The shape of the convolution of the image `x`."""
+        batch, height, width, _ = x.shape
+        if self.transposed:
+            return batch, 2 * height, 2 * width, weight.shape[1]
+        spare = 2 * self.padding(weight) - self.dilation * (weight.shape[-1] - 1) - 1
+        height, width = ((size + spare) // self.stride + 1 for size in (height, width))
+        return batch, height, width, weight.shape[0]
+
     def roll(self, height: int) -> int:
         """By how many rows an image of that `height` is rolled."""
         return height // 2 if self.rolled else 0

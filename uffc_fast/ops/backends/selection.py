@@ -13,7 +13,7 @@ from uffc_fast.errors import BackendError
 from uffc_fast.hardware import pick_device
 from uffc_fast.ops.backends import availability
 from uffc_fast.ops.backends.auto import Auto, Stage, Workload
-from uffc_fast.ops.backends.cpu import CPU
+from uffc_fast.ops.backends.cpu import CPU, passes
 from uffc_fast.ops.backends.protocol import Primitives
 from uffc_fast.ops.backends.torch import TORCH
 from uffc_fast.ops.backends.verdicts import Verdicts
@@ -125,3 +125,9 @@ def primitives(x: Tensor, name: str | None = None) -> Primitives:
         return _auto(x.device)
     has_memory = type(x) in (Tensor, nn.Parameter)  # a compiler's stand-in has no address
     return CPU if x.is_cpu and has_memory else TORCH
+
+
+def multiplies_on_cpu(x: Tensor) -> bool:
+    """Whether `x` would get the CPU's own products, which even a plain layer gains by."""
+    is_on_cpu = x.is_cpu and _current not in KERNEL_BACKENDS and primitives(x) is CPU
+    return is_on_cpu and passes.multiplies(x.dtype)

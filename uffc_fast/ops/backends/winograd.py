@@ -1,13 +1,12 @@
 """A 3x3 convolution and both its gradients in a quarter of the multiplications.
 
-Each is 36 plain matrix products, which a library takes, between two transforms. The transforms are
-Triton's on a card, and those of csrc/cpu on a CPU.
+Each is 36 plain matrix products between two transforms. On a card cuBLAS takes the products and
+Triton the transforms; on a CPU csrc/cpu takes both.
 """
 
 from collections.abc import Iterator
 from typing import Generic, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
 from uffc_fast.kernels.toom_cook import Tiles
@@ -15,12 +14,14 @@ from uffc_fast.ops.backends.protocol import ConvolutionGrads, Epilogue, Geometry
 from uffc_fast.ops.constants import derived
 from uffc_fast.ops.tensors import by_taps, from_taps
 
-# Thirty-six matrices, in whatever form the transforms keep them.
+# Thirty-six matrices, in whatever form the transforms keep them, or promise them.
 Operand = TypeVar("Operand")
+Weights = TypeVar("Weights")
 Sums = TypeVar("Sums")
+WeightSums = TypeVar("WeightSums")
 
 
-class Transforms(Protocol[Operand, Sums]):
+class Transforms(Protocol[Operand, Weights, Sums, WeightSums]):
     """The products, and the passes round them.
 
     T counts the tiles of a `run`, K input channels and N output channels. `taps` are weights as
@@ -32,7 +33,7 @@ class Transforms(Protocol[Operand, Sums]):
     backward_run: int | None
     keeps_weights: bool  # whether constant weights are better kept than transformed again
 
-    def weights(self, taps: Tensor, like: Tensor, adjoint: bool) -> Operand:
+    def weights(self, weight: Tensor, like: Tensor, adjoint: bool) -> Weights:
         """[N, K], for an input such as `like`, and for a product that is the `adjoint` or not."""
 
     def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Operand:
@@ -41,12 +42,18 @@ class Transforms(Protocol[Operand, Sums]):
     def gradients(self, grad: Tensor, tiles: Tiles, run: range) -> Operand:
         """[T, N], from the output's gradient."""
 
-    def multiply(self, rows: Operand, weights: Operand, adjoint: bool) -> Sums:
+    def multiply(self, rows: Operand, weights: Weights, adjoint: bool) -> Sums:
         """[T, N] from `inputs`, or for the `adjoint` [T, K] from `gradients`."""
 
     def correlate(
-        self, gradients: Operand, x: Tensor, tiles: Tiles, run: range, so_far: Sums | None
-    ) -> Sums:
+        self,
+        gradients: Operand,
+        x: Tensor,
+        weight: Tensor,
+        tiles: Tiles,
+        run: range,
+        so_far: WeightSums | None,
+    ) -> WeightSums:
         """[N, K]: the products of `gradients` with the same tiles of `x`, plus earlier runs'."""
 
     def outputs(
@@ -69,8 +76,8 @@ class Transforms(Protocol[Operand, Sums]):
     ) -> Tensor:
         """The gradient of the reflect-padded input `like`. It may overwrite `spread`."""
 
-    def weight_gradient(self, sums: Sums, out: Tensor) -> None:
-        """Write the first K input channels of `out`, the gradient of the taps."""
+    def weight_gradient(self, sums: WeightSums, weight: Tensor) -> Tensor:
+        """The gradient of `weight`'s taps, without the values of any position map's channel."""
 
     def map_term(self, position: Tensor, taps: Tensor, tiles: Tiles) -> Tensor:
         """float32 [H, W, N]: what the map `position` adds to every image."""
@@ -101,21 +108,18 @@ def _runs(tiles: Tiles, longest: int | None) -> Iterator[range]:
     return (range(total * i // count, total * (i + 1) // count) for i in range(count))
 
 
-class Winograd(Generic[Operand, Sums]):
+class Winograd(Generic[Operand, Weights, Sums, WeightSums]):
     """The convolution primitives, for the calls to which it `applies`."""
 
-    def __init__(self, transforms: Transforms[Operand, Sums]) -> None:
+    def __init__(self, transforms: Transforms[Operand, Weights, Sums, WeightSums]) -> None:
         self._transforms = transforms
 
-    def _weights(self, weight: Tensor, like: Tensor, adjoint: bool) -> Operand:
-        def transform() -> Operand:
-            return self._transforms.weights(by_taps(weight), like, adjoint)
+    def _weights(self, weight: Tensor, like: Tensor, adjoint: bool) -> Weights:
+        def transform() -> Weights:
+            return self._transforms.weights(weight, like, adjoint)
 
-        return (
-            derived(weight, (self, adjoint), transform)
-            if self._transforms.keeps_weights
-            else transform()
-        )
+        keeps = self._transforms.keeps_weights
+        return derived(weight, (self, adjoint), transform) if keeps else transform()
 
     def convolve(
         self,
@@ -155,7 +159,7 @@ class Winograd(Generic[Operand, Sums]):
         for run in _runs(tiles, transforms.backward_run):
             gradients = transforms.gradients(grad, tiles, run)
             if weight_grad:
-                products = transforms.correlate(gradients, x, tiles, run, products)
+                products = transforms.correlate(gradients, x, weight, tiles, run, products)
             if weights is not None:
                 sums = transforms.multiply(gradients, weights, adjoint=True)
                 grad_x = transforms.spread(sums, tiles, run, grad_x)
@@ -165,9 +169,8 @@ class Winograd(Generic[Operand, Sums]):
             grad_x = transforms.input_gradient(grad_x, tiles, epilogue, like=x)
         if products is None:
             return ConvolutionGrads(grad_x)
-        taps = by_taps(weight)
-        grad_taps, grad_position = torch.empty_like(taps), None
-        transforms.weight_gradient(products, out=grad_taps)
+        grad_taps, grad_position = transforms.weight_gradient(products, weight), None
         if position is not None:
+            taps = by_taps(weight)
             grad_position = transforms.map_gradient(grad, position, taps, tiles, out=grad_taps)
         return ConvolutionGrads(grad_x, from_taps(grad_taps), grad_position)

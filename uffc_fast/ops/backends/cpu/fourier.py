@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from uffc_fast.ops.backends.cpu import passes
-from uffc_fast.ops.backends.protocol import Epilogue
 
 _LONGEST_SIDES = 640  # height plus width. Their cost grows with that, and a true FFT's hardly does
 
@@ -17,15 +16,9 @@ def takes(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
     return passes.takes(like, channels, dtype) and height + width <= _LONGEST_SIDES
 
 
-def _planes(
-    shape: tuple[int, ...], scale: float, paired: float, addresses: passes.Addresses
-) -> object:
-    _, height, width, channels = shape
-    halfway = torch.empty(
-        width // 2 + 1, channels, height + 1, 2, dtype=torch.float32, device="cpu"
-    )
-    orthonormal = scale / math.sqrt(height * width)
-    return passes.module().Planes(*shape, orthonormal, paired, addresses.of(halfway))
+def _planes(shape: tuple[int, ...], scale: float, paired: float) -> object:
+    _, height, width, _ = shape
+    return passes.module().Planes(*shape, scale / math.sqrt(height * width), paired)
 
 
 def spectrum(x: Tensor, dtype: torch.dtype, scale: float, adjoint: bool) -> Tensor:
@@ -33,7 +26,7 @@ def spectrum(x: Tensor, dtype: torch.dtype, scale: float, adjoint: bool) -> Tens
     batch, height, width, channels = x.shape
     out = x.new_empty(batch, height, width // 2 + 1, 2 * channels, dtype=dtype)
     addresses = passes.Addresses()
-    planes = _planes(x.shape, scale, 2 if adjoint else 1, addresses)
+    planes = _planes(x.shape, scale, 2 if adjoint else 1)
     threads = torch.get_num_threads()
     passes.module().to_spectrum(planes, addresses.image(x), addresses.image(out), threads)
     return out
@@ -49,7 +42,7 @@ def image(
 ) -> Tensor:
     """`Primitives.image`, for an image of `shape`."""
     out, addresses = spectrum.new_empty(shape, dtype=dtype), passes.Addresses()
-    planes = _planes(shape, scale, 0.5 if adjoint else 1, addresses)
-    to = addresses.destination(out, Epilogue(addend=addend))
-    passes.module().from_spectrum(planes, addresses.image(spectrum), to, torch.get_num_threads())
+    planes = _planes(shape, scale, 0.5 if adjoint else 1)
+    images = addresses.image(spectrum), addresses.image(addend, shape), addresses.image(out)
+    passes.module().from_spectrum(planes, *images, torch.get_num_threads())
     return out

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from uffc_fast.ops.backends.protocol import Epilogue
 
-_CHANNELS = 16  # that the passes take at once
-_TYPES = (torch.float32, torch.bfloat16)
+CHANNELS = 16  # that the passes take at once
+TYPES = (torch.float32, torch.bfloat16)
 
 
 @functools.cache
@@ -21,15 +21,29 @@ def _built(instructions: str) -> ModuleType | None:
     return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
 
+@functools.cache
 def module() -> Any:
     """The build for this CPU's vectors; None if there is none."""
     return _built(torch.backends.cpu.get_cpu_capability())
 
 
+@functools.cache
+def _no_image(built: ModuleType) -> object:
+    return built.Image(0, False, 0)
+
+
 def takes(x: Tensor, channels: int | None = None, dtype: torch.dtype | None = None) -> bool:
     """Whether the passes are built, and can take the image `x` to any `channels` and `dtype`."""
-    counts_fit = x.shape[-1] % _CHANNELS == 0 and (channels or 0) % _CHANNELS == 0
-    return counts_fit and x.dtype in _TYPES and dtype in (None, *_TYPES) and module() is not None
+    counts_fit = x.shape[-1] % CHANNELS == 0 and (channels or 0) % CHANNELS == 0
+    return counts_fit and x.dtype in TYPES and dtype in (None, *TYPES) and module() is not None
+
+
+def multiplies(dtype: torch.dtype) -> bool:
+    """Whether the passes have the CPU's fastest product in `dtype`. Only the library has AMX's."""
+    if module() is None or dtype != torch.bfloat16:
+        return module() is not None and dtype == torch.float32
+    usable = module() is _built("AVX512") and torch.cpu._is_avx512_bf16_supported()
+    return usable and not torch.cpu._is_amx_tile_supported()
 
 
 class Addresses:
@@ -48,12 +62,29 @@ class Addresses:
     def image(self, x: Tensor | None, shape: tuple[int, ...] | None = None) -> object:
         """`x`, broadcast to any `shape`. It is copied unless its pixels are evenly spaced."""
         if x is None:
-            return module().Image(0, False, 0)
-        x = x if shape is None else x.expand(shape)
-        pixels = x.to(x.dtype if x.dtype in _TYPES else torch.float32).reshape(-1, x.shape[-1])
-        pixels = pixels if pixels.stride(1) == 1 else pixels.contiguous()
-        pitch = pixels.stride(0) if len(pixels) > 1 else pixels.shape[1]
-        return module().Image(self.of(pixels), pixels.dtype == torch.bfloat16, pitch)
+            return _no_image(module())
+        if shape is not None and x.shape != shape:
+            x = x.expand(shape)
+        if x.dtype not in TYPES:
+            x = x.float()
+        pitch = x.shape[-1]
+        if not x.is_contiguous():
+            x = x.reshape(-1, pitch)
+            x = x if x.stride(1) == 1 else x.contiguous()
+            pitch = x.stride(0) if len(x) > 1 else pitch
+        return module().Image(self.of(x), x.dtype == torch.bfloat16, pitch)
+
+    def weights(self, weight: Tensor, adjoint: bool) -> object:
+        """`weight`, for sums over its second axis, or for the `adjoint` over its first."""
+        first, second, height, width = weight.shape
+        if weight.dtype not in TYPES:
+            weight = weight.float()
+        turned = weight.stride(0) == 1 != weight.stride(1)  # and so is better not copied
+        if turned:
+            weight, second = weight.transpose(0, 1), first
+        weight = weight.contiguous(memory_format=torch.channels_last)
+        taps = module().Image(self.of(weight), weight.dtype == torch.bfloat16, second)
+        return module().Weights(taps, height * width, adjoint == turned)
 
     def destination(self, out: Tensor, epilogue: Epilogue, signs: Tensor | None = None) -> object:
         """The contiguous image `out`, behind `epilogue`, and any room for its `signs`."""

@@ -1,7 +1,6 @@
 """Where the CPU does better than the plain library calls."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from uffc_fast.kernels.problem import new_signs
 from uffc_fast.ops.backends import winograd
-from uffc_fast.ops.backends.cpu import batchnorm, fourier, library, passes, tap_products
+from uffc_fast.ops.backends.cpu import batchnorm, direct, fourier, passes, tap_products
 from uffc_fast.ops.backends.cpu.transforms import CpuTransforms
 from uffc_fast.ops.backends.protocol import PLAIN, ConvolutionGrads, Epilogue, Geometry, NormParams
 from uffc_fast.ops.backends.torch.convolution import AtenGeometry
@@ -23,9 +22,10 @@ _CACHED_ELEMENTS = 1 << 19
 _WINOGRAD = winograd.Winograd(CpuTransforms())
 
 # From these, Winograd's products repay the transforms of the images, and those of the weights.
-_LEAST_CHANNELS = 128
-_LEAST_TILES = {torch.float32: 32, torch.bfloat16: 192}
-_LEAST_SHARE = 500_000  # multiplications in a product for each thread, to repay its call
+_LEAST_CHANNELS = {torch.float32: 64, torch.bfloat16: 128}
+_LEAST_TILES = 24
+# With no more channels than the first and more pixels than the second, the library is quicker.
+_NARROW, _MANY_PIXELS = 32, 8192
 
 
 def _rows(argument: object, rows: slice) -> object:
@@ -60,14 +60,8 @@ def _winograd_pays(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     """A quarter of the work in float32 beats all of it in bfloat16, unless the CPU has AMX."""
     if x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():
         return False
-    tiles, channels = len(winograd.tiles_of(x, geometry).every), (x.shape[-1], len(weight))
-    share = (
-        min(tiles, CpuTransforms.forward_run or tiles)
-        * math.prod(channels)
-        / torch.get_num_threads()
-    )
-    large = min(channels) >= _LEAST_CHANNELS and tiles >= _LEAST_TILES[x.dtype]
-    return large and share >= _LEAST_SHARE
+    wide = min(x.shape[-1], len(weight)) >= _LEAST_CHANNELS[x.dtype]
+    return wide and len(winograd.tiles_of(x, geometry).every) >= _LEAST_TILES
 
 
 def _takes_winograd(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
@@ -76,6 +70,17 @@ def _takes_winograd(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     _, height, width, inputs = x.shape
     fits = inputs <= weight.shape[1] and min(height, width) > geometry.reflection(weight)
     return fits and _winograd_pays(x, weight, geometry)
+
+
+def _takes_direct(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    outputs, inputs = weight.shape[1::-1] if geometry.transposed else weight.shape[:2]
+    batch, height, width, channels = x.shape
+    fits = channels == inputs and batch > 0 and min(height, width) > geometry.reflection(weight)
+    is_stem = channels == 4 and geometry.dilation == 1 and not geometry.transposed
+    whole = outputs % passes.CHANNELS == 0 and (is_stem or channels % passes.CHANNELS == 0)
+    known = passes.multiplies(x.dtype) and weight.dtype in passes.TYPES
+    pays = max(inputs, outputs) > _NARROW or batch * height * width <= _MANY_PIXELS
+    return fits and whole and known and pays and not geometry.rolled
 
 
 class CpuPrimitives(TorchPrimitives):
@@ -158,18 +163,21 @@ class CpuPrimitives(TorchPrimitives):
     ) -> Tensor:
         if _takes_winograd(x, weight, geometry):
             return _WINOGRAD.convolve(x, weight, position, geometry, epilogue)
+        if position is None and _takes_direct(x, weight, geometry):
+            return direct.convolve(x, weight, geometry, epilogue)
         return super().convolve(x, weight, position, geometry, epilogue)
 
     def convolve_with_signs(
         self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
     ) -> tuple[Tensor, Tensor]:
+        signs = new_signs(x, geometry.output_shape(x, weight))
         if _takes_winograd(x, weight, geometry):
-            signs = new_signs(x, (*x.shape[:-1], len(weight)))
             return _WINOGRAD.convolve(x, weight, None, geometry, epilogue, signs), signs
+        if _takes_direct(x, weight, geometry):
+            return direct.convolve(x, weight, geometry, epilogue, signs), signs
         out = self.convolve(x, weight, None, geometry)
         if not passes.takes(out):
             return out, pack_signs(apply_(out, epilogue))
-        signs = new_signs(out)
         return passes.finish(out, epilogue, out, signs), signs
 
     def convolve_backward(
@@ -186,12 +194,12 @@ class CpuPrimitives(TorchPrimitives):
         arguments = (grad, x, weight, position, geometry, epilogue, input_grad, weight_grad)
         if not geometry.zero_padded and _takes_winograd(x, weight, geometry):
             return _WINOGRAD.convolve_backward(*arguments)
+        if position is None and passes.takes(x) and _takes_direct(x, weight, geometry):
+            return ConvolutionGrads(
+                direct.input_gradient(grad, x, weight, geometry, epilogue) if input_grad else None,
+                direct.weight_gradient(grad, x, weight, geometry) if weight_grad else None,
+            )
         return super().convolve_backward(*arguments)
-
-    def product(self, padded: Tensor, kernel: Tensor, aten: AtenGeometry) -> Tensor:
-        if not library.is_pointwise(padded, kernel, aten):
-            return super().product(padded, kernel, aten)
-        return library.product(padded, kernel.flatten(1).T)
 
     def product_backward(
         self,

@@ -2,26 +2,27 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from uffc_fast.kernels import toom_cook
 from uffc_fast.kernels.toom_cook import Tiles
 from uffc_fast.ops.backends.cpu import passes
-from uffc_fast.ops.backends.cpu.library import product
-from uffc_fast.ops.backends.protocol import PLAIN, Epilogue, Geometry
-from uffc_fast.ops.backends.torch import position as position_map
-from uffc_fast.ops.backends.torch.padding import roll_rows
-from uffc_fast.ops.tensors import from_taps
-
-Points = Sequence[Tensor]  # 36 contiguous matrices, as the products come
+from uffc_fast.ops.backends.protocol import Epilogue
+from uffc_fast.ops.backends.torch.padding import reflect, roll_rows
 
 _CACHE_LINE = 16  # elements
+# The passes take every matrix as it leads to the points, and apply these three transposed.
+_OUTPUT, _INPUT_GRADIENT, _WEIGHT_GRADIENT = (
+    tuple(zip(*matrix, strict=True))
+    for matrix in (toom_cook.OUTPUT, toom_cook.INPUT_GRADIENT, toom_cook.WEIGHT_GRADIENT)
+)
 
 
-@functools.lru_cache(maxsize=64)
 def _covered(tiles: Tiles, side: int) -> tuple[list[list[int]], ...]:
     """The rows and the columns of each tile of `side`: 6 inputs, or 4 outputs. -1 is none."""
     step, margin = tiles.dilation, (side - toom_cook.OUTPUTS) // 2
@@ -38,68 +39,81 @@ def _covered(tiles: Tiles, side: int) -> tuple[list[list[int]], ...]:
     return axis(tiles.height, tiles.roll), axis(tiles.width, 0)
 
 
-def _run(tiles: Tiles, run: range, side: int, channels: int) -> object:
-    kind = getattr(passes.module(), f"Run{side}")
-    return kind(run.start, len(run), tiles.height, tiles.width, channels, *_covered(tiles, side))
+@functools.lru_cache(maxsize=256)
+def _run(module: ModuleType, tiles: Tiles, run: range, matrix: toom_cook.Matrix) -> object:
+    side = len(matrix[0])
+    kind = getattr(module, f"Run{side}")
+    return kind(run.start, len(run), tiles.height, tiles.width, *_covered(tiles, side), matrix)
 
 
-def _filters(outputs: int, inputs: int) -> object:
-    """Each output channel's taps, as an image of one tile."""
-    return passes.module().Run3(0, outputs, 3, 3, inputs, [(0, 1, 2)], [(0, 1, 2)])
-
-
-def _addresses(points: Points) -> list[int]:
-    return [matrix.data_ptr() for matrix in points]
+def _points(matrices: Tensor) -> object:
+    strides = (stride * matrices.itemsize for stride in matrices.stride())
+    return passes.module().Points(matrices.data_ptr(), *matrices.shape[1:], *strides)
 
 
 class _Scratch(threading.local):
-    """Memory for each kind of operand, kept since fresh pages cost more than a transform."""
+    """Memory for the first operand, kept since fresh pages cost more than a transform."""
 
     def __init__(self) -> None:
-        self._rooms: dict[str, Tensor] = {}
+        self._room = torch.empty(0, device="cpu")
 
-    def take(self, kind: str, rows: int, columns: int) -> Tensor:
-        """float32 [36, rows, columns], until this thread next takes that `kind`."""
-        pitch = rows * columns + _CACHE_LINE  # or all 36 would compete for one set of the cache
-        if kind not in self._rooms or len(self._rooms[kind]) < 36 * pitch:
+    def take(self, rows: int, columns: int) -> Tensor:
+        """float32 [36, rows, columns], until this thread next takes any."""
+        # Spare lines, or the rows and the 36 matrices would compete for a few sets of the cache.
+        row_pitch = columns + _CACHE_LINE
+        pitch = (rows | 1) * row_pitch
+        if len(self._room) < 36 * pitch:
             with torch.inference_mode(False):
-                self._rooms[kind] = torch.empty(36 * pitch, dtype=torch.float32, device="cpu")
-        return self._rooms[kind].as_strided((36, rows, columns), (pitch, columns, 1))
+                self._room = torch.empty(36 * pitch, dtype=torch.float32, device="cpu")
+        return self._room.as_strided((36, rows, columns), (pitch, row_pitch, 1))
 
 
 _SCRATCH = _Scratch()
 
 
-def _to_points(x: Tensor, run: object, matrix: toom_cook.Matrix, out: Tensor) -> Tensor:
-    addresses, threads = passes.Addresses(), torch.get_num_threads()
-    passes.module().to_points(run, matrix, addresses.image(x), _addresses(out.unbind()), threads)
+def _tiled(
+    x: Tensor, tiles: Tiles, run: range, matrix: toom_cook.Matrix, addresses: passes.Addresses
+) -> object:
+    kind = getattr(passes.module(), f"TiledImage{len(matrix[0])}")
+    return kind(_run(passes.module(), tiles, run, matrix), addresses.image(x))
+
+
+def _transformed(x: Tensor, tiles: Tiles, run: range, matrix: toom_cook.Matrix) -> Tensor:
+    out, addresses = _SCRATCH.take(len(run), x.shape[-1]), passes.Addresses()
+    image = _tiled(x, tiles, run, matrix, addresses)
+    passes.module().to_points(image, _points(out), torch.get_num_threads())
     return out
 
 
-def _from_points(
-    sums: Points,
-    run: object,
-    matrix: toom_cook.Matrix,
-    out: Tensor,
-    shared: Tensor | None = None,
-    epilogue: Epilogue = PLAIN,
-    signs: Tensor | None = None,
-) -> None:
-    addresses = passes.Addresses()
-    to = addresses.destination(out, epilogue, signs)
-    threads = torch.get_num_threads()
-    passes.module().from_points(run, matrix, _addresses(sums), addresses.image(shared), to, threads)
+class _Filters(NamedTuple):
+    """Weights that will be transformed a panel at a time, by the thread that multiplies them."""
+
+    weight: Tensor
+    channels: int  # of the product
 
 
-def _products(*operands: Tensor | Points) -> Points:
-    """The 36 `product`s. Each is too small to share between threads, so each gets one."""
-    calls = list(zip(*operands, strict=True))
-    threads = min(torch.get_num_threads(), len(calls))
-    return passes.module().side_by_side(lambda i: product(*calls[i]), len(calls), threads)
+class _Product(NamedTuple):
+    """A product that will be taken together with the transform that follows it."""
+
+    rows: Tensor
+    filters: _Filters
+    adjoint: bool
+
+    def write(self, output: object, addresses: passes.Addresses) -> None:
+        weight, channels = self.filters
+        module = passes.module()
+        filters = module.Filters(addresses.weights(weight, self.adjoint), toom_cook.WEIGHT)
+        module.multiply_into(_points(self.rows), filters, channels, output, torch.get_num_threads())
 
 
-def _geometry(tiles: Tiles) -> Geometry:
-    return Geometry(tiles.dilation, rolled=tiles.roll > 0)
+@functools.lru_cache(maxsize=8)
+def _under_taps(tiles: Tiles) -> Tensor:
+    """[H, W, 9]: which entry of a position map each tap of each output reads."""
+    entries = torch.arange(tiles.height * tiles.width, device="cpu").view(1, tiles.height, -1, 1)
+    step = tiles.dilation
+    padded = reflect(entries, step, tiles.roll)
+    windows = padded.unfold(1, 2 * step + 1, 1).unfold(2, 2 * step + 1, 1)[..., ::step, ::step]
+    return roll_rows(windows.flatten(3), -tiles.roll)[0]
 
 
 class CpuTransforms:
@@ -109,43 +123,49 @@ class CpuTransforms:
     backward_run: int | None = 320
     keeps_weights = False  # reading four times as much from memory is no quicker
 
-    def weights(self, taps: Tensor, like: Tensor, adjoint: bool) -> Tensor:
-        shape = (len(taps), like.shape[-1])
-        return _to_points(
-            taps, _filters(*shape), toom_cook.WEIGHT, _SCRATCH.take("weights", *shape)
-        )
-
-    @staticmethod
-    def _transformed(
-        kind: str, x: Tensor, tiles: Tiles, run: range, matrix: toom_cook.Matrix
-    ) -> Tensor:
-        channels, side = x.shape[-1], len(matrix[0])
-        return _to_points(
-            x, _run(tiles, run, side, channels), matrix, _SCRATCH.take(kind, len(run), channels)
-        )
+    def weights(self, weight: Tensor, like: Tensor, adjoint: bool) -> _Filters:
+        return _Filters(weight, channels=like.shape[-1] if adjoint else len(weight))
 
     def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Tensor:
-        return self._transformed("inputs", x, tiles, run, toom_cook.INPUT)
+        return _transformed(x, tiles, run, toom_cook.INPUT)
 
     def gradients(self, grad: Tensor, tiles: Tiles, run: range) -> Tensor:
-        return self._transformed("gradients", grad, tiles, run, toom_cook.GRADIENT)
+        return _transformed(grad, tiles, run, toom_cook.GRADIENT)
 
-    def multiply(self, rows: Tensor, weights: Tensor, adjoint: bool) -> Points:
-        return _products(rows, weights if adjoint else weights.mT)
+    def multiply(self, rows: Tensor, weights: _Filters, adjoint: bool) -> _Product:
+        return _Product(rows, weights, adjoint)
 
     def correlate(
-        self, gradients: Tensor, x: Tensor, tiles: Tiles, run: range, so_far: Points | None
-    ) -> Points:
-        """The first operand must be copied, so it is the narrower: with K < N this is [K, N]."""
-        operands = (gradients, self.inputs(x, tiles, run))
-        narrower, wider = sorted(operands, key=lambda points: points.shape[2])
-        turned = _SCRATCH.take("turned", narrower.shape[2], len(run)).copy_(narrower.mT)
-        earlier = [] if so_far is None else [so_far]
-        return _products(turned, wider, *earlier)
+        self,
+        gradients: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        tiles: Tiles,
+        run: range,
+        so_far: Tensor | None,
+    ) -> Tensor:
+        """Its sums are already transformed back, to float32 taps."""
+        module, addresses, (outputs, inputs, _, _) = (
+            passes.module(),
+            passes.Addresses(),
+            weight.shape,
+        )
+        taps = gradients.new_empty(outputs, 9, inputs) if so_far is None else so_far
+        matrix = _WEIGHT_GRADIENT
+        each_filter = module.Run3(0, outputs, 3, 3, [(0, 1, 2)], [(0, 1, 2)], matrix)
+        to = addresses.destination(taps, Epilogue(addend=so_far))
+        module.multiply_into(
+            _points(gradients.mT),
+            _tiled(x, tiles, run, toom_cook.INPUT, addresses),
+            x.shape[-1],
+            module.TiledOutput3(each_filter, addresses.image(None), to),
+            torch.get_num_threads(),
+        )
+        return taps
 
     def outputs(
         self,
-        sums: Points,
+        sums: _Product,
         tiles: Tiles,
         run: range,
         shared: Tensor | None,
@@ -153,20 +173,18 @@ class CpuTransforms:
         out: Tensor,
         signs: Tensor | None,
     ) -> None:
-        where = _run(tiles, run, toom_cook.OUTPUTS, out.shape[-1])
-        _from_points(sums, where, toom_cook.OUTPUT, out, shared, epilogue, signs)
+        where, addresses = _run(passes.module(), tiles, run, _OUTPUT), passes.Addresses()
+        to = addresses.destination(out, epilogue, signs)
+        sums.write(passes.module().TiledOutput4(where, addresses.image(shared), to), addresses)
 
-    def spread(self, sums: Points, tiles: Tiles, run: range, so_far: Tensor | None) -> Tensor:
-        channels, addresses = sums[0].shape[1], passes.Addresses()
+    def spread(self, sums: _Product, tiles: Tiles, run: range, so_far: Tensor | None) -> Tensor:
         if so_far is None:
-            so_far = sums[0].new_zeros(tiles.batch, tiles.height, tiles.width, channels)
-        passes.module().add_from_points(
-            _run(tiles, run, toom_cook.SIDE, channels),
-            toom_cook.INPUT_GRADIENT,
-            _addresses(sums),
-            addresses.image(so_far),
-            torch.get_num_threads(),
-        )
+            shape = (tiles.batch, tiles.height, tiles.width, sums.filters.channels)
+            so_far = sums.rows.new_zeros(shape)
+        where = _run(passes.module(), tiles, run, _INPUT_GRADIENT)
+        addresses = passes.Addresses()
+        to = addresses.destination(so_far, Epilogue(addend=so_far))
+        sums.write(passes.module().TiledOutput6(where, addresses.image(None), to), addresses)
         return so_far
 
     def input_gradient(
@@ -176,23 +194,19 @@ class CpuTransforms:
             return passes.finish(spread, epilogue, out=like.new_empty(like.shape))
         return spread if epilogue.is_empty else passes.finish(spread, epilogue, out=spread)
 
-    def weight_gradient(self, sums: Points, out: Tensor) -> None:
-        rows, columns = sums[0].shape
-        is_turned = rows != len(out)
-        taps = out.new_empty(rows, 9, columns) if is_turned else out
-        _from_points(sums, _filters(rows, columns), toom_cook.WEIGHT_GRADIENT, taps)
-        if is_turned:
-            out[:, :, :rows] = taps.transpose(0, 2)
+    def weight_gradient(self, sums: Tensor, weight: Tensor) -> Tensor:
+        return sums.to(weight.dtype)
 
     def map_term(self, position: Tensor, taps: Tensor, tiles: Tiles) -> Tensor:
-        like = position.new_empty(0, dtype=torch.float32)
-        term = position_map.forward(position, from_taps(taps), _geometry(tiles), like)
-        return roll_rows(term[None], -tiles.roll)[0]
+        under_taps = position.float().take(_under_taps(tiles._replace(batch=1)))
+        return F.linear(under_taps, taps[:, :, -1].float())
 
     def map_gradient(
         self, grad: Tensor, position: Tensor, taps: Tensor, tiles: Tiles, out: Tensor
     ) -> Tensor:
-        summed = roll_rows(grad.sum(0, keepdim=True, dtype=torch.float32), tiles.roll)
-        weight, geometry = from_taps(taps), _geometry(tiles)
-        from_taps(out)[:, -1], found = position_map.backward(summed, position, weight, geometry)
-        return found
+        entries = _under_taps(tiles._replace(batch=1)).flatten(0, 1)
+        summed = grad.sum(0, dtype=torch.float32).flatten(0, 1)
+        out[:, :, -1] = summed.T @ position.float().take(entries)
+        shares = summed @ taps[:, :, -1].float()
+        found = summed.new_zeros(position.numel()).index_add_(0, entries.view(-1), shares.view(-1))
+        return found.view(position.shape).to(position.dtype)
