@@ -1,95 +1,154 @@
 // BatchNorm, a ReLU and a residual over [pixels, channels]: one reduction and one pass each way.
 #pragma once
 #include <algorithm>
-#include <utility>
+#include <cmath>
+#include <vector>
 
 #include "image.h"
 
 namespace uffc {
 
-// A BatchNorm whose statistics are known, and its ReLU. The first three are one pixel each.
+// A BatchNorm whose statistics are known, and its ReLU. Each image is one pixel.
 struct Norm {
-  Image mean, scale, bias;
+  Image weight, bias, mean, var;
+  float eps, leak;
+};
+
+// What a `Norm` does to one vector of channels.
+struct Normaliser {
+  Lanes mean, inverse_deviation, scale, bias;
   float leak;
 
-  Lanes centred(Lanes x, int c) const { return x - mean.load(0, c); }
-  Lanes before_relu(Lanes centred, int c) const {
-    return centred * scale.load(0, c) + bias.load(0, c);
-  }
+  Lanes before_relu(Lanes centred) const { return centred * scale + bias; }
   // What a shut ReLU lets through of `v`. With no leak that is 0, even of an infinity.
   Lanes leaked(Lanes v) const { return leak == 0 ? Lanes{} : leak * v; }
-  Lanes behind_relu(Lanes grad, Lanes centred, int c) const {
-    return before_relu(centred, c) <= 0 ? leaked(grad) : grad;
+  Lanes behind_relu(Lanes grad, Lanes centred) const {
+    return before_relu(centred) <= 0 ? leaked(grad) : grad;
   }
 };
 
-// Pixels are summed in runs of `length`, whose results are rows 2i and 2i + 1 of `partials`. The
-// runs do not depend on the threads, so neither do the sums.
-struct Reduction {
-  int64_t pixels;
-  int channels, length;
-  Image partials;
+inline std::vector<Normaliser> normalisers(const Norm& norm, int channels) {
+  std::vector<Normaliser> all;
+  for (int c = 0; c < channels; c += kLanes) {
+    Lanes inverse = norm.var.load(0, c) + norm.eps;
+    for (int i = 0; i < kLanes; ++i) inverse[i] = 1 / std::sqrt(inverse[i]);
+    all.push_back({norm.mean.load(0, c), inverse, norm.weight.load(0, c) * inverse,
+                   norm.bias.load(0, c), norm.leak});
+  }
+  return all;
+}
 
-  template <class Reduce>
-  void each_run(int threads, Reduce reduce) const {
+// Two numbers for each channel, from some pixels.
+struct Partial {
+  Lanes first, second;
+  float pixels;
+};
+
+// `reduce(begin, end, channel)` of short runs of pixels, which stay in the cache meanwhile, and
+// then `merge` of those in a tree. Neither depends on the threads, so the result does not.
+template <class Reduce, class Merge>
+std::vector<Partial> reduced(int64_t pixels, int channels, int threads, Reduce reduce,
+                             Merge merge) {
+  constexpr int kRun = 64, kRuns = 4;  // pixels; and runs that a thread merges as it goes
+  const int vectors = channels / kLanes;
+  const int64_t rows = ceil_div(pixels, kRun * kRuns);
+  std::vector<Partial> partials(std::max<int64_t>(rows, 1) * vectors);
 #pragma omp parallel for num_threads(threads) firstprivate(reduce)
-    for (int64_t run = 0; run < (pixels + length - 1) / length; ++run) {
-      for (int c = 0; c < channels; c += kLanes) {
-        const auto [first, second] = reduce(run * length, std::min(pixels, (run + 1) * length), c);
-        partials.store(2 * run, c, first);
-        partials.store(2 * run + 1, c, second);
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t first = row * kRun * kRuns, last = std::min(pixels, first + kRun * kRuns);
+    for (int64_t begin = first; begin < last; begin += kRun) {
+      for (int v = 0; v < vectors; ++v) {
+        Partial& so_far = partials[row * vectors + v];
+        const Partial found = reduce(begin, std::min(last, begin + kRun), v * kLanes);
+        so_far = begin == first ? found : merge(so_far, found);
       }
     }
   }
-};
-
-// Each run's mean, and its squared deviations from that.
-inline void partial_moments(Reduction reduction, Image x, int threads) {
-  reduction.each_run(threads, [x](int64_t begin, int64_t end, int c) {
-    Lanes mean{}, squares{};
-    for (int64_t pixel = begin; pixel < end; ++pixel) mean += x.load(pixel, c);
-    mean /= float(end - begin);
-    for (int64_t pixel = begin; pixel < end; ++pixel) {
-      const Lanes deviation = x.load(pixel, c) - mean;
-      squares += deviation * deviation;
-    }
-    return std::pair{mean, squares};
-  });
+  for (int64_t gap = 1; gap < rows; gap *= 2)
+    for (int64_t row = 0; row + gap < rows; row += 2 * gap)
+      for (int64_t i = row * vectors; i < (row + 1) * vectors; ++i)
+        partials[i] = merge(partials[i], partials[i + gap * vectors]);
+  partials.resize(vectors);
+  return partials;
 }
 
-// Each run's sum of the gradient behind the ReLU times the centred input, and of that gradient.
-inline void partial_sums(Reduction reduction, Image grad, Image x, Norm norm, int threads) {
-  reduction.each_run(threads, [grad, x, norm](int64_t begin, int64_t end, int c) {
-    Lanes along_x{}, total{};
+// Each channel's mean and population variance, with no large sums subtracted (Chan et al., 1979).
+inline void moments(int64_t pixels, int channels, Image x, Image mean, Image var, int threads) {
+  auto mean_and_squares = [x](int64_t begin, int64_t end, int c) {
+    Partial run{{}, {}, float(end - begin)};
     for (int64_t pixel = begin; pixel < end; ++pixel) {
-      const Lanes centred = norm.centred(x.load(pixel, c), c);
-      const Lanes gated = norm.behind_relu(grad.load(pixel, c), centred, c);
-      along_x += gated * centred;
-      total += gated;
+      x.prefetch(pixel + end - begin, c);
+      run.first += x.load(pixel, c);
     }
-    return std::pair{along_x, total};
-  });
+    run.first /= run.pixels;
+    for (int64_t pixel = begin; pixel < end; ++pixel) {
+      const Lanes deviation = x.load(pixel, c) - run.first;
+      run.second += deviation * deviation;
+    }
+    return run;
+  };
+  auto merge = [](const Partial& a, const Partial& b) {
+    const float both = a.pixels + b.pixels, share = b.pixels / both;
+    const Lanes step = b.first - a.first;
+    return Partial{a.first + step * share, a.second + b.second + step * step * (a.pixels * share),
+                   both};
+  };
+  const auto found = reduced(pixels, channels, threads, mean_and_squares, merge);
+  for (int c = 0; c < channels; c += kLanes) {
+    mean.store(0, c, found[c / kLanes].first);
+    var.store(0, c, found[c / kLanes].second / float(pixels));
+  }
 }
 
 inline void norm_relu(int64_t pixels, int channels, Image x, Norm norm, Image residual, Image out,
                       int threads) {
-  each_vector(pixels, channels, threads, [=](int64_t pixel, int c) {
-    Lanes v = norm.before_relu(norm.centred(x.load(pixel, c), c), c);
-    v = v < 0 ? norm.leaked(v) : v;
+  const auto all = normalisers(norm, channels);
+  each_vector(pixels, channels, threads, [=, all = all.data()](int64_t pixel, int c) {
+    const Normaliser& own = all[c / kLanes];
+    Lanes v = own.before_relu(x.load(pixel, c) - own.mean);
+    v = v < 0 ? own.leaked(v) : v;
     out.store(pixel, c, residual ? v + residual.load(pixel, c) : v);
   });
 }
 
-// The two pixels of any `through` are what flows back through the variance, for each unit of the
-// centred input, and through the mean.
+// With `batch_statistics`, the gradient also flows back through the mean and the variance.
 inline void norm_relu_backward(int64_t pixels, int channels, Image grad, Image x, Norm norm,
-                               Image through, Image out, int threads) {
-  each_vector(pixels, channels, threads, [=](int64_t pixel, int c) {
-    const Lanes centred = norm.centred(x.load(pixel, c), c);
-    Lanes v = norm.behind_relu(grad.load(pixel, c), centred, c);
-    if (through) v -= centred * through.load(0, c) + through.load(1, c);
-    out.store(pixel, c, v * norm.scale.load(0, c));
-  });
+                               bool batch_statistics, Image grad_x, Image grad_weight,
+                               Image grad_bias, int threads) {
+  const auto all = normalisers(norm, channels);
+  auto along_x_and_total = [=, all = all.data()](int64_t begin, int64_t end, int c) {
+    const Normaliser own = all[c / kLanes];
+    Partial run{};
+    for (int64_t pixel = begin; pixel < end; ++pixel) {
+      x.prefetch(pixel + end - begin, c);
+      grad.prefetch(pixel + end - begin, c);
+      const Lanes centred = x.load(pixel, c) - own.mean;
+      const Lanes gated = own.behind_relu(grad.load(pixel, c), centred);
+      run.first += gated * centred;
+      run.second += gated;
+    }
+    return run;
+  };
+  auto add = [](const Partial& a, const Partial& b) {
+    return Partial{a.first + b.first, a.second + b.second};
+  };
+  auto through = reduced(pixels, channels, threads, along_x_and_total, add);
+  for (int c = 0; c < channels; c += kLanes) {
+    const Lanes inverse = all[c / kLanes].inverse_deviation;
+    Partial& sums = through[c / kLanes];
+    grad_weight.store(0, c, sums.first * inverse);
+    grad_bias.store(0, c, sums.second);
+    sums = {sums.first * inverse * inverse / float(pixels), sums.second / float(pixels)};
+  }
+  each_vector(pixels, channels, threads,
+              [=, all = all.data(), through = through.data()](int64_t pixel, int c) {
+                const Normaliser& own = all[c / kLanes];
+                const Lanes centred = x.load(pixel, c) - own.mean;
+                Lanes v = own.behind_relu(grad.load(pixel, c), centred);
+                if (batch_statistics)
+                  v -= centred * through[c / kLanes].first + through[c / kLanes].second;
+                grad_x.store(pixel, c, v * own.scale);
+              });
 }
 
 }  // namespace uffc

@@ -59,10 +59,8 @@ PYBIND11_MODULE(UFFC_MODULE, module) {
   module.def("to_spectrum", to_spectrum, WithoutTheGil());
   module.def("from_spectrum", from_spectrum, WithoutTheGil());
 
-  define<Norm, Image, Image, Image, float>(module, "Norm");
-  define<Reduction, int64_t, int, int, Image>(module, "Reduction");
-  module.def("partial_moments", partial_moments, WithoutTheGil());
-  module.def("partial_sums", partial_sums, WithoutTheGil());
+  define<Norm, Image, Image, Image, Image, float, float>(module, "Norm");
+  module.def("moments", moments, WithoutTheGil());
   module.def("norm_relu", norm_relu, WithoutTheGil());
   module.def("norm_relu_backward", norm_relu_backward, WithoutTheGil());
 

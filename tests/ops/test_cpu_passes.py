@@ -123,6 +123,18 @@ def test_batch_norm(shape, dtype, leak):
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("size", [(4, 4), (9, 13)])
+@pytest.mark.parametrize(("inputs", "outputs", "weight_grad"), [(80, 3, True), (4, 48, False)])
+def test_the_gradients_at_the_ends(monkeypatch, inputs, outputs, weight_grad, size, dtype):
+    if not passes.multiplies(dtype):
+        pytest.skip("the library takes these products")
+    monkeypatch.setattr(CPU, "product_backward", None)
+    x, grad = fenced(2, *size, inputs, dtype=dtype), fenced(2, *size, outputs, dtype=dtype)
+    operands = (grad, x, fenced(outputs, inputs, 7, 7), None, Geometry(), Epilogue(addend=x))
+    check("convolve_backward", dtype, *operands, True, weight_grad)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
 def test_a_frozen_transformer_layer(monkeypatch, dtype):
     layer = Layer(48, heads=3, mlp_width=80, eps=1e-6).requires_grad_(False).to(dtype)
     x, grad = torch.randn(2, 3, 11, 48, dtype=dtype)
@@ -132,12 +144,12 @@ def test_a_frozen_transformer_layer(monkeypatch, dtype):
             out = layer(x := x.clone().requires_grad_())
             return out, *torch.autograd.grad(out, x, grad.to(x.dtype))
 
+    assert layer(x[:0]).shape == (0, 11, 48)
     exact = both_ways(copy.deepcopy(layer).double(), x.double(), "reference")
     if passes.multiplies(dtype):
         monkeypatch.setattr(torch.nn.functional, "linear", None)
     for ours, expected in zip(both_ways(layer, x, "torch"), exact, strict=True):
         assert error(ours, expected) < {F32: 1e-5, BF16: 2**-7}[dtype]
-    assert layer(x[:0]).shape == (0, 11, 48)
 
 
 def test_the_discriminator_computes_only_the_gradients_that_are_asked_for(monkeypatch):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from uffc_fast.kernels.problem import new_signs
 from uffc_fast.ops.backends import winograd
-from uffc_fast.ops.backends.cpu import batchnorm, direct, fourier, passes, tap_products
+from uffc_fast.ops.backends.cpu import batchnorm, direct, fourier, passes, tap_products, thin
 from uffc_fast.ops.backends.cpu.transforms import CpuTransforms
 from uffc_fast.ops.backends.protocol import PLAIN, ConvolutionGrads, Epilogue, Geometry, NormParams
 from uffc_fast.ops.backends.torch.convolution import AtenGeometry
@@ -81,6 +81,14 @@ def _takes_direct(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     known = passes.multiplies(x.dtype) and weight.dtype in passes.TYPES
     pays = max(inputs, outputs) > _NARROW or batch * height * width <= _MANY_PIXELS
     return fits and whole and known and pays and not geometry.rolled
+
+
+def _is_7x7_at_an_end(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    """Whether a convolution is a stem or a head that `thin` can take."""
+    fewer, more = sorted(weight.shape[:2])
+    shaped = weight.shape[-1] == thin.SIDE and geometry == Geometry() and len(x) > 0
+    ends = fewer <= thin.MOST_CHANNELS and more > _NARROW and more % passes.CHANNELS == 0
+    return shaped and ends and passes.multiplies(x.dtype)
 
 
 class CpuPrimitives(TorchPrimitives):
@@ -199,6 +207,11 @@ class CpuPrimitives(TorchPrimitives):
                 direct.input_gradient(grad, x, weight, geometry, epilogue) if input_grad else None,
                 direct.weight_gradient(grad, x, weight, geometry) if weight_grad else None,
             )
+        if position is None and _is_7x7_at_an_end(x, weight, geometry):
+            if len(weight) <= thin.MOST_CHANNELS:
+                return thin.head_backward(grad, x, weight, epilogue, input_grad, weight_grad)
+            if not weight_grad:
+                return ConvolutionGrads(thin.stem_input_gradient(grad, x, weight, epilogue))
         return super().convolve_backward(*arguments)
 
     def product_backward(
