@@ -164,6 +164,15 @@ def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int
         widest = torch.zeros(batch, height, width, winograd.MOST_CHANNELS, dtype=dtype)
         kept = constant(torch.zeros(128, winograd.MOST_CHANNELS, 3, 3, dtype=dtype))
         kernels.convolve(widest, kept, None, Geometry(), Epilogue(bias, x, relu=True, residual=x))
+        local, global_ = x, widest[..., 128:].contiguous()
+        weights = [
+            constant(torch.zeros(n, k, 3, 3, dtype=dtype)) for n, k in ((512, 128), (128, 384))
+        ]
+        folded = Epilogue(bias, relu=True, residual=x)
+        kernels.convolve_pair(local, weights[0], global_, weights[1], Geometry(), folded)
+        kernels.convolve_backward(x, x, weights[0], None, Geometry(), more=global_)
+    picture, stem = x[..., :4].contiguous(), torch.zeros(64, 4, 7, 7, dtype=dtype)
+    kernels.convolve_with_signs(picture, stem, Geometry(), Epilogue(bias[:64], relu=True))
     capability = availability.capability(x.device)
     half_sums = kernel_primitives.KernelPrimitives(None, capability, kernel_primitives.HALF_SUMS)
     half_sums.convolve(x.half(), weight.half(), None, Geometry())

@@ -98,6 +98,17 @@ def _peak(peak: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def _noted_peak(tile: tl.tuple, peaks: tl.tensor) -> tl.tensor:
+    """The peak of this program's `tile`, which is also written to its place in `peaks`."""
+    highest = tl.zeros_like(tile[0])
+    for i in tl.static_range(len(tile)):
+        highest = tl.maximum(highest, tl.abs(tile[i]))
+    peak = tl.maximum(tl.max(highest), _LEAST_PEAK)
+    tl.store(peaks + tl.program_id(0), peak)
+    return peak
+
+
+@device_function
 def _start(t: tl.tensor, DILATION: tl.constexpr) -> tl.tensor:
     """The first output of tile `t` along an axis."""
     return t // DILATION * (4 * DILATION) + t % DILATION
@@ -143,6 +154,7 @@ def _stride(rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
 @kernel
 def _from_image(
     x: tl.tensor,
+    more: tl.tensor,
     out: tl.tensor,
     peaks: tl.tensor,
     matched: tl.tensor,
@@ -156,10 +168,13 @@ def _from_image(
     SIDE: tl.constexpr,
     DILATION: tl.constexpr,
     REFLECTED: tl.constexpr,
+    OWN: tl.constexpr,
     C: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
     """Transform SIDE x SIDE pixels round each tile: 6 of an input, or 4 of a gradient.
+
+    `x` has the first OWN channels, and `more` any others.
 
     It writes the tiles' `peaks`, unless it is `matched` with gradients. Then `peaks` are theirs,
     and `matched` is the highest of them and the peak of all `x`. A sum over tiles needs one scale
@@ -171,18 +186,17 @@ def _from_image(
     tile = ()
     for i in tl.static_range(SIDE):
         row, has_row = _read_from(top + (i - MARGIN) * DILATION, height, REFLECTED)
-        line = x + (image * height + unrolled(row, height, roll)) * width * C + c
+        line = (image * height + unrolled(row, height, roll)) * width
         for j in tl.static_range(SIDE):
             column, has_column = _read_from(left + (j - MARGIN) * DILATION, width, REFLECTED)
-            inside = has_row & has_column & (c < C)
-            tile += (tl.load(line + column * C, inside, other=0.0).to(tl.float32),)
+            exists = has_row & has_column
+            v = tl.load(x + line * OWN + c + column * OWN, exists & (c < OWN), other=0.0)
+            if more is not None:
+                at = more + line * (C - OWN) + (c - OWN) + column * (C - OWN)
+                v += tl.load(at, exists & (c >= OWN) & (c < C), other=0.0)
+            tile += (v.to(tl.float32),)
     if matched is None:
-        highest = tl.zeros((1, BC), tl.float32)
-        for pixel in tl.static_range(SIDE * SIDE):
-            highest = tl.maximum(highest, tl.abs(tile[pixel]))
-        peak = tl.maximum(tl.max(highest), _LEAST_PEAK)
-        tl.store(peaks + tl.program_id(0), peak)
-        scale = _OPERAND_PEAK / peak
+        scale = _OPERAND_PEAK / _noted_peak(tile, peaks)
     else:
         scale = _MATCHED_PEAK / _peak(matched[1])
         scale *= tl.load(peaks + tl.program_id(0)) / tl.load(matched[0])
@@ -207,7 +221,7 @@ def _from_weight(
     for tap in tl.static_range(9):
         taps += (tl.load(weight + (n * 9 + tap) * PITCH + k, k < C, other=0.0).to(tl.float32),)
     points = _both_axes(MATRIX, 6, 3, taps)
-    scale = 1 / _peak(peaks + (n if EACH_FILTER else 0))
+    scale = 1 / (_noted_peak(taps, peaks) if EACH_FILTER else _peak(peaks))
     _store_points(out + n * C + k, _stride(tl.num_programs(0), C), k < C, points, scale)
 
 
@@ -365,7 +379,7 @@ def _overlapping() -> toom_cook.Matrix:
 
 def _launch(which: Kernel, programs: int, channels: int, **keywords: object) -> None:
     # One program must see all of a tile to find its peak.
-    whole = which is _from_image
+    whole = which in (_from_image, _from_weight)
     across = max(_CHANNELS, triton.next_power_of_2(channels)) if whole else _CHANNELS
     grid = (programs, triton.cdiv(channels, across))
     which[grid](C=channels, BC=across, num_warps=across // 64, **keywords)
@@ -386,8 +400,8 @@ def _problem(tiles: Tiles) -> Problem:
     return Problem(batch, height, width, roll, dilation, zero_padded)
 
 
-def _peak_of(x: Tensor, dim: tuple[int, ...] | None = None) -> Tensor:
-    return torch.linalg.vector_norm(x, torch.inf, dim)
+def _peak_of(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, torch.inf)
 
 
 def _transformed(
@@ -397,8 +411,9 @@ def _transformed(
     matrix: toom_cook.Matrix,
     peaks: Tensor | None = None,
     matched: tuple[Tensor, Tensor] | None = None,
+    more: Tensor | None = None,
 ) -> Scaled:
-    channels, side = x.shape[-1], len(matrix[0])
+    channels, side = x.shape[-1] + (0 if more is None else more.shape[-1]), len(matrix[0])
     out = x.new_empty(36, len(run), channels, dtype=torch.float16)
     peaks = x.new_empty(len(run), dtype=torch.float32) if peaks is None else peaks
     _launch(
@@ -406,6 +421,8 @@ def _transformed(
         programs=len(run),
         channels=channels,
         x=x,
+        more=more,
+        OWN=x.shape[-1],
         out=out,
         peaks=peaks,
         matched=matched,
@@ -435,15 +452,19 @@ class TritonTransforms:
     keeps_weights = True
 
     def weights(self, weight: Tensor, like: Tensor, adjoint: bool) -> Scaled:
+        return self.filters(weight, like.shape[-1], adjoint)
+
+    @staticmethod
+    def filters(weight: Tensor, inputs: int, adjoint: bool) -> Scaled:
         """Each filter has its own peak, but for the `adjoint`, whose sum runs over them."""
-        taps = weight.permute(0, 2, 3, 1).contiguous().flatten(1, 2)
-        outputs, _, pitch = taps.shape
-        out = like.new_empty(36, outputs, like.shape[-1], dtype=torch.float16)
-        peaks = _peak_of(taps, dim=None if adjoint else (1, 2))
+        taps = weight.permute(0, 2, 3, 1).contiguous()
+        outputs, _, _, pitch = taps.shape
+        out = taps.new_empty(36, outputs, inputs, dtype=torch.float16)
+        peaks = _peak_of(taps) if adjoint else taps.new_empty(outputs, dtype=torch.float32)
         _launch(
             _from_weight,
             programs=outputs,
-            channels=like.shape[-1],
+            channels=inputs,
             weight=taps,
             out=out,
             peaks=peaks,
@@ -453,11 +474,11 @@ class TritonTransforms:
         )
         return Scaled(out, peaks)
 
-    def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Scaled:
-        return _transformed(x, tiles, run, toom_cook.INPUT)
+    def inputs(self, x: Tensor, tiles: Tiles, run: range, more: Tensor | None = None) -> Scaled:
+        return _transformed(x, tiles, run, toom_cook.INPUT, more=more)
 
-    def gradients(self, grad: Tensor, tiles: Tiles, run: range) -> Scaled:
-        return _transformed(grad, tiles, run, toom_cook.GRADIENT)
+    def gradients(self, grad: Tensor, more: Tensor | None, tiles: Tiles, run: range) -> Scaled:
+        return _transformed(grad, tiles, run, toom_cook.GRADIENT, more=more)
 
     def multiply(self, rows: Scaled, weights: Scaled, adjoint: bool) -> Sums:
         points = _product(rows.points, weights.points if adjoint else weights.points.mT)

@@ -117,6 +117,7 @@ def _kernels_noted(recorder: Recorder) -> Iterator[None]:
     import triton
     from triton.runtime.interpreter import InterpretedFunction
 
+    from uffc_fast.kernels import stem
     from uffc_fast.kernels.extension import ExtensionProducts
     from uffc_fast.kernels.products import TritonProducts
 
@@ -136,6 +137,8 @@ def _kernels_noted(recorder: Recorder) -> Iterator[None]:
         for name in _PRODUCTS:
             counted = recorder.multiplying(name, getattr(owner, name))
             patches.append(mock.patch.object(owner, name, counted))
+    counted = recorder.multiplying("gather_product", stem.stem_product)
+    patches.append(mock.patch.object(stem, "stem_product", counted))
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)

@@ -131,6 +131,22 @@ def test_convolution(backend, case):
         assert all(map(torch.equal, grads[:2], kernels.convolve_backward(*args)[:2]))
 
 
+@only_triton
+@pytest.mark.parametrize(
+    ("size", "outputs", "dtype"),
+    [((1, 4, 4), 8, F16), ((2, 9, 11), 72, BF16)] + [((3, 256, 264), 64, BF16)] * GPU,
+)
+def test_the_stem(backend, monkeypatch, size, outputs, dtype):
+    if (kernels := backends.primitives(fenced(1), backend))._capability < 80:
+        pytest.skip("there it is the library's")
+    monkeypatch.setattr(kernel_primitives, "_CUDNN", None)
+    x, grad, weight, _ = operands(*size, 4, outputs, 7, False, dtype)
+    epilogue = Epilogue(fenced(outputs), relu=True)
+    out = check(backend, "convolve", TOLERANCE[dtype], x, weight, None, Geometry(), epilogue)
+    again, signs = kernels.convolve_with_signs(x, weight, Geometry(), epilogue)
+    assert torch.equal(again, out) and torch.equal(TORCH.gate(grad, signs), grad * (out > 0))
+
+
 def test_tf32_rounds_to_nearest(backend, monkeypatch):
     """Truncation would shrink a product of positive numbers by 7e-4."""
     monkeypatch.setattr(kernel_primitives, "allows_tf32", lambda _: True)

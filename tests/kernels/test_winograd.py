@@ -170,6 +170,29 @@ def test_float16_takes_it_only_for_inference_and_transforms_those_weights_once(
     assert torch.equal(kernels.convolve(x, weight, None, Geometry()), first)
 
 
+@only_triton
+def test_a_gradient_in_two_parts_is_not_joined(kernels, monkeypatch):
+    x, grad, weight, _ = operands(1, 5, 4, 8, 24, False)
+    operand = (x, weight, None, Geometry())
+    whole = kernels.convolve_backward(grad, *operand)
+    first, more = (part.contiguous() for part in grad.split([8, 16], dim=-1))
+    monkeypatch.setattr(torch, "cat", None)
+    in_parts = kernels.convolve_backward(first, *operand, more=more)
+    assert torch.equal(in_parts.x, whole.x) and torch.equal(in_parts.weight, whole.weight)
+
+
+@only_triton
+@pytest.mark.parametrize("louder", [1, 100])
+def test_a_pair_is_added_among_the_points(kernels, monkeypatch, louder):
+    x, _, weight, _ = operands(1, 7, 6, 8, 24, False)
+    other, residual, other_weight, _ = operands(1, 7, 6, 16, 8, False)
+    weight, other_weight = constant(weight), constant(other_weight / louder)
+    monkeypatch.setattr(kernels, "convolve", None)
+    epilogue = Epilogue(fenced(8, dtype=BF16), relu=True, residual=residual)
+    pair = (x, weight, other * louder, other_weight, Geometry(), epilogue)
+    assert_as_good_as_stock(kernels, "convolve_pair", *pair)
+
+
 @pytest.mark.parametrize(
     ("shape", "outputs", "capability", "favoured"),
     [

@@ -88,6 +88,10 @@ def test_winograd_and_both_gradients(monkeypatch, shape, mapped, geometry, dtype
     backward = Epilogue(addend=x.transpose(1, 2).contiguous().transpose(1, 2), gate=x)
     for wanted in [(True, True), (True, False), (False, True)]:
         check("convolve_backward", dtype, grad, x, weight, position, geometry, backward, *wanted)
+    first, more = (part.contiguous() for part in grad.chunk(2, dim=-1))
+    check(
+        "convolve_backward", dtype, first, x, weight, position, geometry, backward, True, True, more
+    )
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

@@ -60,6 +60,27 @@ def test_mending_the_border(monkeypatch, size, outputs, kernel, stride):
     assert calls
 
 
+@pytest.mark.parametrize("used", [0, 1])
+def test_a_pair_of_which_one_result_is_not_used(used):
+    class Pair(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = ReflectConv2d(3, 7, 3), ReflectConv2d(3, 2, 3)
+            self.norm = torch.nn.BatchNorm2d(2)
+
+        def forward(self, x):
+            total, rest = ops.pair_norm_relu(x, self.first, x, self.second, self.norm, None)
+            return (total.value, rest)[used]
+
+    pair, x = Pair().double(), torch.randn(2, 3, 5, 6).double().requires_grad_()
+
+    def gradients(backend):
+        with uf.use_backend(backend):
+            return torch.autograd.grad(pair(x).sin().sum(), (x, pair.first.weight))
+
+    assert max(map(error, gradients("torch"), gradients("reference"))) < 1e-12
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_tap_products(monkeypatch, stride):
     monkeypatch.setattr(passes, "module", lambda: None)

@@ -46,7 +46,7 @@ class FourierLayer(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        local, global_ = self.widths = streams(config)
+        local, global_ = streams(config)
         self.from_local = ReflectConv2d(local, local + global_, 3)  # to local and to global, as one
         self.global_to_local = ReflectConv2d(global_, local, 3)
         self.reduce = ConvNormRelu(global_, global_ // 2, 1)
@@ -63,10 +63,9 @@ class FourierLayer(nn.Module):
         global_residual: Activation | None = None,
     ) -> tuple[Activation, Activation]:
         """The new local and global streams, each plus its residual."""
-        to_local, to_global = ops.convolve(local, self.from_local).split(self.widths, dim=1)
         reduced = self.reduce(global_).value
-        new_local = ops.conv_norm_relu(
-            global_, self.global_to_local, self.local_norm, local_residual, plus=to_local
+        new_local, to_global = ops.pair_norm_relu(
+            local, self.from_local, global_, self.global_to_local, self.local_norm, local_residual
         )
         mixed = _plus_input(self.unit, reduced)
         new_global = ops.conv_norm_relu(

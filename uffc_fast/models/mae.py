@@ -91,7 +91,8 @@ class Layer(nn.Module):
     def split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [B, heads, tokens, width / heads]."""
         qkv = frozen_linear(self.attention_norm(x), self.qkv).unflatten(2, (3, self.heads, -1))
-        return qkv.permute(2, 0, 3, 1, 4).unbind()
+        # Parted before they are turned, so that their gradients are stacked as they must lie.
+        return tuple(part.transpose(1, 2) for part in qkv.unbind(2))
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         """The rest of the layer, from its input `x` and the heads' outputs."""

@@ -3,7 +3,7 @@
 from uffc_fast.ops.aggregate import aggregate
 from uffc_fast.ops.backends import use_backend
 from uffc_fast.ops.batchnorm import Activation, norm_relu, value
-from uffc_fast.ops.convolution import conv_norm_leaky_relu, conv_norm_relu, convolve
+from uffc_fast.ops.convolution import conv_norm_leaky_relu, conv_norm_relu, convolve, pair_norm_relu
 from uffc_fast.ops.ffc import ffc_unit
 from uffc_fast.ops.frozen import (
     FrozenBlock,
@@ -31,6 +31,7 @@ __all__ = [
     "frozen_convolve",
     "frozen_linear",
     "norm_relu",
+    "pair_norm_relu",
     "penalised_convolve",
     "recomputed",
     "unbiased_unit",

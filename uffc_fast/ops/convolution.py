@@ -21,13 +21,21 @@ from uffc_fast.ops.batchnorm import (
     value,
 )
 from uffc_fast.ops.dispatch import Context, first_order, is_unmodified, needs_grad, uses_reference
-from uffc_fast.ops.tensors import compute_dtype, nchw, nhwc, upcast
+from uffc_fast.ops.tensors import accumulation_dtype, compute_dtype, nchw, nhwc, upcast
 
 Convolution = nn.Conv2d | nn.ConvTranspose2d
 
 
+def _parts(image: Tensor, cut: int | None) -> tuple[Tensor, ...]:
+    return (image,) if cut is None else image.tensor_split([cut], dim=-1)
+
+
 class _Convolve(torch.autograd.Function):
-    """It returns the result, and an alias of `x` for that tensor's later readers."""
+    """It returns an alias of `x` for that tensor's later readers, and then the result.
+
+    With a `cut` the result comes as two, on either side of that channel, so that their gradients
+    need not be joined.
+    """
 
     @staticmethod
     def forward(
@@ -37,7 +45,8 @@ class _Convolve(torch.autograd.Function):
         addend: Tensor | None,
         geometry: Geometry,
         origin: Origin | None,
-    ) -> tuple[Tensor, Tensor]:
+        cut: int | None,
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.primitives = backends.primitives(x)
         ctx.geometry = geometry
@@ -49,21 +58,27 @@ class _Convolve(torch.autograd.Function):
             ctx.eps = norm.eps
         out = ctx.primitives.convolve(x, weight, None, geometry, Epilogue(addend=addend))
         # Detached, since autograd forbids changing in place a view that a Function returned.
-        return out.detach(), x.detach()
+        parts = _parts(out, cut)
+        ctx.shapes = [part.shape for part in parts]
+        return x.detach(), *(part.detach() for part in parts)
 
     @staticmethod
     @first_order
     def backward(
-        ctx: Context, grad: Tensor | None, grad_alias: Tensor | None
+        ctx: Context, grad_alias: Tensor | None, *of_parts: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return grad_alias, None, None, None, None
+        if all(part is None for part in of_parts):
+            return grad_alias, None, None, None, None, None
         weight, x, *norm = ctx.saved_tensors
         input_grad, weight_grad, addend_grad, *_ = ctx.needs_input_grad
         if norm and weight_grad:  # or else only its shape is read
             x = ctx.primitives.norm_relu(x, NormParams._make((*norm, ctx.eps, 0.0)), residual=None)
+        grad, *more = (
+            x.new_zeros(shape) if part is None else part.contiguous()
+            for part, shape in zip(of_parts, ctx.shapes, strict=True)
+        )
         grads = ctx.primitives.convolve_backward(
-            grad.contiguous(),
+            grad,
             x,
             weight,
             position=None,
@@ -71,8 +86,9 @@ class _Convolve(torch.autograd.Function):
             epilogue=Epilogue(addend=grad_alias),
             input_grad=input_grad,
             weight_grad=weight_grad,
+            more=more[0] if more else None,
         )
-        return grads.x, grads.weight, grad if addend_grad else None, None, None
+        return grads.x, grads.weight, grad if addend_grad else None, None, None, None
 
 
 class _PathToWeight(torch.autograd.Function):
@@ -142,39 +158,35 @@ def _as_addend(plus: Tensor | None) -> Tensor | None:
     return None if plus is None else plus.permute(0, 2, 3, 1)
 
 
-def _without_bias(
-    x: Tensor | Activation, weight: Tensor, geometry: Geometry, plus: Tensor | None = None
-) -> Tensor:
+def _image(x: Tensor | Activation) -> Tensor:
     given = value(x)
-    image = nhwc(given.to(compute_dtype(given)))
-    addend = _as_addend(plus)
-    if not needs_grad(image, weight, addend):
-        primitives = backends.primitives(image)
-        return nchw(primitives.convolve(image, weight, None, geometry, Epilogue(addend=addend)))
-    shared = x if isinstance(x, Activation) and image.dtype == given.dtype else None
-    out, alias = _Convolve.apply(image, weight, addend, geometry, shared and shared.origin)
-    if shared is not None and image.requires_grad:
-        shared.value = nchw(alias)
-    return nchw(out)
+    return nhwc(given.to(compute_dtype(given), memory_format=torch.channels_last))
 
 
-def _folded(
-    x: Tensor,
+def _without_bias(
+    x: Tensor | Activation,
     weight: Tensor,
     geometry: Geometry,
-    bias: Tensor,
-    plus: Tensor | None,
-    residual: Tensor | Activation | None,
-) -> Tensor:
-    """residual + ReLU(conv(x) + bias + plus) as one primitive, for inference."""
-    image = nhwc(x.to(compute_dtype(x)))
-    epilogue = Epilogue(
-        bias=bias.view(-1),
-        addend=_as_addend(plus),
-        relu=True,
-        residual=None if residual is None else nhwc(value(residual)),
-    )
-    return nchw(backends.primitives(image).convolve(image, weight, None, geometry, epilogue))
+    plus: Tensor | None = None,
+    cut: int | None = None,
+) -> list[Tensor]:
+    """The result; or, with no `plus`, its channels on either side of a `cut`."""
+    image, addend = _image(x), _as_addend(plus)
+    if not needs_grad(image, weight, addend):
+        primitives = backends.primitives(image)
+        out = primitives.convolve(image, weight, None, geometry, Epilogue(addend=addend))
+        return [nchw(part) for part in _parts(out, cut)]
+    shared = x if isinstance(x, Activation) and image.dtype == x.value.dtype else None
+    alias, *parts = _Convolve.apply(image, weight, addend, geometry, shared and shared.origin, cut)
+    if shared is not None and image.requires_grad:
+        shared.value = nchw(alias)
+    return [nchw(part) for part in parts]
+
+
+def _folded(bias: Tensor, plus: Tensor | None, residual: Tensor | Activation | None) -> Epilogue:
+    """residual + ReLU(a convolution + bias + plus), for inference."""
+    skip = None if residual is None else nhwc(value(residual))
+    return Epilogue(bias.view(-1), _as_addend(plus), relu=True, residual=skip)
 
 
 def convolve(x: Tensor | Activation, conv: Convolution, widen: bool = False) -> Tensor:
@@ -186,9 +198,9 @@ def convolve(x: Tensor | Activation, conv: Convolution, widen: bool = False) -> 
     if geometry is None:
         out = conv(value(x))
         return upcast(out) if widen else out
-    out = _without_bias(x, conv.weight, geometry)
+    (out,) = _without_bias(x, conv.weight, geometry)
     if widen:
-        out = upcast(out.contiguous())
+        out = out.to(accumulation_dtype(out.dtype), memory_format=torch.contiguous_format)
     return out if conv.bias is None else out.add_(conv.bias.to(out.dtype)[:, None, None])
 
 
@@ -210,9 +222,37 @@ def conv_norm_relu(
         return norm_relu(out if plus is None else out + plus, norm, residual, divisor=divisor)
     if isinstance(norm, FoldedNorm) and not needs_grad(value(x), plus):
         bias = norm.bias if divisor == 1 else norm.bias / divisor
-        return Activation(_folded(value(x), conv.weight, geometry, bias, plus, residual))
-    out = _without_bias(x, conv.weight, geometry, plus)
+        image, epilogue = _image(x), _folded(bias, plus, residual)
+        out = backends.primitives(image).convolve(image, conv.weight, None, geometry, epilogue)
+        return Activation(nchw(out))
+    (out,) = _without_bias(x, conv.weight, geometry, plus)
     return norm_relu(out, norm, residual, offset=conv.bias, divisor=divisor)
+
+
+def pair_norm_relu(
+    x: Tensor | Activation,
+    conv: nn.Conv2d,
+    other: Tensor | Activation,
+    other_conv: nn.Conv2d,
+    norm: nn.BatchNorm2d | FoldedNorm,
+    residual: Tensor | Activation | None,
+) -> tuple[Activation, Tensor]:
+    """`conv_norm_relu` of `other`, plus the first channels of conv(x); and the rest of conv(x)."""
+    geometry, cut = _fast_geometry(x, conv), other_conv.out_channels
+    if geometry is None or conv.bias is not None:
+        first, rest = convolve(x, conv).split([cut, conv.out_channels - cut], dim=1)
+    elif (
+        isinstance(norm, FoldedNorm)
+        and _fast_geometry(other, other_conv) == geometry
+        and not needs_grad(value(x), value(other))
+    ):
+        image, epilogue = _image(x), _folded(norm.bias, None, residual)
+        operands = (image, conv.weight, _image(other), other_conv.weight, geometry, epilogue)
+        total, rest = backends.primitives(image).convolve_pair(*operands)
+        return Activation(nchw(total)), nchw(rest)
+    else:
+        first, rest = _without_bias(x, conv.weight, geometry, cut=cut)
+    return conv_norm_relu(other, other_conv, norm, residual, plus=first), rest
 
 
 def _with_separate_gradients(x: Tensor, conv: nn.Conv2d) -> Tensor:
@@ -223,7 +263,7 @@ def _with_separate_gradients(x: Tensor, conv: nn.Conv2d) -> Tensor:
         return conv._conv_forward(x, conv.weight, None)
     image = nhwc(x)
     zeros = _PathToWeight.apply(conv.weight, image.detach(), geometry)
-    out, _ = _Convolve.apply(image, conv.weight.detach(), zeros, geometry, None)
+    _, out = _Convolve.apply(image, conv.weight.detach(), zeros, geometry, None, None)
     return nchw(out)
 
 

@@ -16,6 +16,11 @@ def nchw(x: Tensor) -> Tensor:
     return x.permute(0, 3, 1, 2)
 
 
+def joined(image: Tensor, more: Tensor | None) -> Tensor:
+    """`image`, with the channels of any `more` after its own."""
+    return image if more is None else torch.cat((image, more), dim=-1)
+
+
 def by_taps(weight: Tensor) -> Tensor:
     """[N, K, k, k] as contiguous [N, k * k, K]."""
     return nhwc(weight).flatten(1, 2)

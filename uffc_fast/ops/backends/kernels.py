@@ -8,12 +8,12 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from uffc_fast.kernels import batchnorm, fourier, operands, reflection
+from uffc_fast.kernels import batchnorm, fourier, operands, reflection, stem
 from uffc_fast.kernels.epilogue import apply, apply_
 from uffc_fast.kernels.extension import ExtensionProducts
 from uffc_fast.kernels.problem import TILINGS, Problem, Products, new_signs
 from uffc_fast.kernels.products import TritonProducts
-from uffc_fast.kernels.winograd import MOST_CHANNELS, TritonTransforms
+from uffc_fast.kernels.winograd import MOST_CHANNELS, Scaled, TritonTransforms
 from uffc_fast.ops.backends import counts, winograd
 from uffc_fast.ops.backends.call import Call
 from uffc_fast.ops.backends.protocol import (
@@ -24,15 +24,16 @@ from uffc_fast.ops.backends.protocol import (
     Geometry,
     NormParams,
 )
-from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions
+from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions, pair_in_turn
 from uffc_fast.ops.constants import derived, is_constant
-from uffc_fast.ops.tensors import allows_tf32, by_taps, from_taps
+from uffc_fast.ops.tensors import allows_tf32, by_taps, from_taps, joined
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 LIBRARY = "library"  # in place of a tiling: cuDNN multiplies, and only the passes are ours
 WINOGRAD = "winograd"  # likewise: cuBLAS multiplies, between our transforms
 HALF_SUMS = "half-sums"  # likewise: Triton's products of float16 are summed in float16
+_STEM_TILING = TILINGS[0]  # the variant that has the stem's one kernel
 _FAST_HALF_SUMS = (86, 89, 120)  # the GeForce architectures, on which that doubles the rate
 _LEAST_CHANNELS, _LEAST_POSITIONS = 128, 1024  # below which Winograd's way is not even tried
 _EMULATED_PROCESSORS = 8  # few, so that the tests' small images reach the large tiles
@@ -59,6 +60,11 @@ def _packed(weight: Tensor, like: Tensor, problem: Problem) -> Tensor:
     return derived(weight, (like.dtype, problem.tf32), pack) if is_a_copy else pack()
 
 
+def _stem(x: Tensor, weight: Tensor, epilogue: Epilogue, signs: Tensor | None) -> Tensor:
+    packed = derived(weight, x.dtype, lambda: stem.pack(weight, like=x))
+    return stem.stem_product(x, packed, epilogue, signs)
+
+
 def _processors(x: Tensor) -> int:
     if not x.is_cuda:
         return _EMULATED_PROCESSORS
@@ -72,16 +78,39 @@ class _RoundTheLibrary(LibraryConvolutions):
     reflect_backward = staticmethod(reflection.reflect_backward)
     finish = staticmethod(apply_)
 
-    def convolve_with_signs(
-        self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
-    ) -> tuple[Tensor, Tensor]:
-        out = self.convolve(x, weight, None, geometry)
-        signs = new_signs(out)
-        return apply(out, epilogue, out=out, signs=signs), signs
-
 
 _CUDNN = _RoundTheLibrary()
-_WINOGRAD = winograd.Winograd(TritonTransforms())
+_TRANSFORMS = TritonTransforms()
+_WINOGRAD = winograd.Winograd(_TRANSFORMS)
+
+
+def _pair_among_the_points(
+    x: Tensor,
+    weight: Tensor,
+    other: Tensor,
+    other_weight: Tensor,
+    geometry: Geometry,
+    epilogue: Epilogue,
+) -> tuple[Tensor, Tensor]:
+    """`convolve_pair` for constant weights. One product takes both images, and so their sum."""
+    shared, tiles = len(other_weight), winograd.tiles_of(x, geometry)
+
+    def transform() -> list[Scaled]:
+        parts = (torch.cat((weight[:shared], other_weight), dim=1), weight[shared:])
+        return [_TRANSFORMS.filters(part, part.shape[1], adjoint=False) for part in parts]
+
+    for_both, for_x = derived(weight, id(other_weight), transform)
+    total, rest = (x.new_empty(*x.shape[:-1], count) for count in (shared, len(weight) - shared))
+    for run in winograd.runs(tiles, _TRANSFORMS.forward_run):
+        both = _TRANSFORMS.inputs(x, tiles, run, more=other)
+        of_x = both._replace(points=both.points[..., : x.shape[-1]])
+        for rows, filters, finish, out in (
+            (both, for_both, epilogue, total),
+            (of_x, for_x, PLAIN, rest),
+        ):
+            sums = _TRANSFORMS.multiply(rows, filters, adjoint=False)
+            _TRANSFORMS.outputs(sums, tiles, run, None, finish, out, signs=None)
+    return total, rest
 
 
 class KernelPrimitives:
@@ -120,6 +149,12 @@ class KernelPrimitives:
         """Whether this variant is one to try for `call`. Only products differ between tilings."""
         if call.convolution is None:
             return self._tiling is None
+        if (
+            self._tiling is not None
+            and not call.is_backward
+            and self._takes_stem(*call.convolution)
+        ):
+            return True
         if self._tiling == LIBRARY:
             _, weight, geometry = call.convolution
             return geometry.reflection(weight) > 0 or not call.arguments["epilogue"].is_empty
@@ -139,6 +174,8 @@ class KernelPrimitives:
         by_counts = KernelPrimitives(None, self._capability)
         if by_counts._takes_winograd(*call.convolution):
             return self._tiling == WINOGRAD
+        if not call.is_backward and by_counts._takes_stem(*call.convolution):
+            return self._tiling == _STEM_TILING
         if (problem := by_counts._problem(*call.convolution, call.is_backward)) is None:
             return self._tiling == LIBRARY
         x, weight, _ = call.convolution
@@ -160,10 +197,19 @@ class KernelPrimitives:
             return counts.favour_winograd(x, weight, geometry, self._capability)
         return self._tiling == WINOGRAD
 
+    def _takes_stem(self, x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+        shaped = (
+            weight.shape[1:] == stem.FILTER
+            and x.shape[-1] == weight.shape[1]
+            and geometry == Geometry()
+        )
+        on_tensor_cores = x.dtype != torch.float32 and self._capability >= 80
+        return shaped and on_tensor_cores and self._tiling in (None, _STEM_TILING)
+
     def _problem(
         self, x: Tensor, weight: Tensor, geometry: Geometry, backward: bool = False
     ) -> Problem | None:
-        """None for what stays with cuDNN: the stem, the head and the resampling's gradients."""
+        """None for what stays with cuDNN: the head, and the gradients outside the body."""
         if weight.shape[-1] > 3 or x.dtype not in self._product_types:
             return None
         batch, height, width, _ = x.shape
@@ -211,6 +257,8 @@ class KernelPrimitives:
     ) -> Tensor:
         if self._takes_winograd(x, weight, geometry):
             return _WINOGRAD.convolve(x, weight, position, geometry, epilogue)
+        if self._takes_stem(x, weight, geometry):
+            return _stem(x, weight, epilogue, signs=None)
         if (problem := self._problem(x, weight, geometry)) is None:
             return _CUDNN.convolve(x, weight, position, geometry, epilogue)
         packed = _packed(weight, x, problem)
@@ -224,14 +272,35 @@ class KernelPrimitives:
     def convolve_with_signs(
         self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
     ) -> tuple[Tensor, Tensor]:
+        signs = new_signs(x, geometry.output_shape(x, weight))
         if self._takes_winograd(x, weight, geometry):
-            signs = new_signs(x, (*x.shape[:-1], len(weight)))
-            return _WINOGRAD.convolve(x, weight, None, geometry, epilogue, signs), signs
-        if (problem := self._problem(x, weight, geometry)) is None:
-            return _CUDNN.convolve_with_signs(x, weight, geometry, epilogue)
-        packed = _packed(weight, x, problem)
-        signs = new_signs(x, (*problem.output_shape, len(packed)))
-        return self._products.gather_product(x, packed, problem, epilogue, signs=signs), signs
+            out = _WINOGRAD.convolve(x, weight, None, geometry, epilogue, signs)
+        elif self._takes_stem(x, weight, geometry):
+            out = _stem(x, weight, epilogue, signs)
+        elif (problem := self._problem(x, weight, geometry)) is None:
+            out = _CUDNN.convolve(x, weight, None, geometry)
+            apply(out, epilogue, out=out, signs=signs)
+        else:
+            packed = _packed(weight, x, problem)
+            out = self._products.gather_product(x, packed, problem, epilogue, signs=signs)
+        return out, signs
+
+    @_on_its_device
+    def convolve_pair(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        other: Tensor,
+        other_weight: Tensor,
+        geometry: Geometry,
+        epilogue: Epilogue,
+    ) -> tuple[Tensor, Tensor]:
+        arguments = (x, weight, other, other_weight, geometry, epilogue)
+        both = ((x, weight), (other, other_weight))
+        suit = all(is_constant(w) and self._takes_winograd(image, w, geometry) for image, w in both)
+        if suit and x.shape[-1] + other.shape[-1] <= MOST_CHANNELS:
+            return _pair_among_the_points(*arguments)
+        return pair_in_turn(self.convolve, *arguments)
 
     @_on_its_device
     def convolve_backward(
@@ -244,13 +313,15 @@ class KernelPrimitives:
         epilogue: Epilogue = PLAIN,
         input_grad: bool = True,
         weight_grad: bool = True,
+        more: Tensor | None = None,
     ) -> ConvolutionGrads:
-        arguments = (grad, x, weight, position, geometry, epilogue, input_grad, weight_grad)
+        arguments = (x, weight, position, geometry, epilogue, input_grad, weight_grad)
         reflected = not geometry.zero_padded
         if reflected and x.dtype == torch.bfloat16 and self._takes_winograd(x, weight, geometry):
-            return _WINOGRAD.convolve_backward(*arguments)
+            return _WINOGRAD.convolve_backward(grad, *arguments, more)
+        grad = joined(grad, more)
         if (problem := self._problem(x, weight, geometry, backward=True)) is None:
-            return _CUDNN.convolve_backward(*arguments)
+            return _CUDNN.convolve_backward(grad, *arguments)
         taps = by_taps(weight)
         position = None if position is None else position.contiguous()
         extended, map_sums = operands.extend(grad, taps, position, problem)

@@ -169,6 +169,22 @@ class Primitives(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """`convolve` for an `epilogue` that ends in its ReLU, and the result's sign bits."""
 
+    def convolve_pair(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        other: Tensor,
+        other_weight: Tensor,
+        geometry: Geometry,
+        epilogue: Epilogue,
+    ) -> tuple[Tensor, Tensor]:
+        """Convolve two images, and add the result of `other` to the first channels of `x`'s.
+
+        Returns:
+            That sum behind `epilogue`, which has no addend; and the remaining channels of `x`'s
+            result, with any strides.
+        """
+
     def convolve_backward(
         self,
         grad: Tensor,
@@ -179,6 +195,7 @@ class Primitives(Protocol):
         epilogue: Epilogue = PLAIN,
         input_grad: bool = True,
         weight_grad: bool = True,
+        more: Tensor | None = None,
     ) -> ConvolutionGrads:
         """The backward pass of `convolve` without its epilogue, from the output's gradient `grad`.
 
@@ -186,6 +203,7 @@ class Primitives(Protocol):
             epilogue: what is done to the gradient of `x`, such as adding its other readers'.
             input_grad: whether `x` needs a gradient.
             weight_grad: whether `weight` and `position` do.
+            more: the gradient of the output's last channels, if `grad` has only the first.
         """
 
     def batch_norm_relu(

@@ -12,7 +12,7 @@ from torch import Tensor
 from uffc_fast.kernels.toom_cook import Tiles
 from uffc_fast.ops.backends.protocol import ConvolutionGrads, Epilogue, Geometry
 from uffc_fast.ops.constants import derived
-from uffc_fast.ops.tensors import by_taps, from_taps
+from uffc_fast.ops.tensors import by_taps, from_taps, joined
 
 # Thirty-six matrices, in whatever form the transforms keep them, or promise them.
 Operand = TypeVar("Operand")
@@ -39,8 +39,8 @@ class Transforms(Protocol[Operand, Weights, Sums, WeightSums]):
     def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Operand:
         """[T, K], from the image `x`."""
 
-    def gradients(self, grad: Tensor, tiles: Tiles, run: range) -> Operand:
-        """[T, N], from the output's gradient."""
+    def gradients(self, grad: Tensor, more: Tensor | None, tiles: Tiles, run: range) -> Operand:
+        """[T, N], from the output's gradient, which any `more` continues."""
 
     def multiply(self, rows: Operand, weights: Weights, adjoint: bool) -> Sums:
         """[T, N] from `inputs`, or for the `adjoint` [T, K] from `gradients`."""
@@ -101,8 +101,8 @@ def tiles_of(x: Tensor, geometry: Geometry) -> Tiles:
     )
 
 
-def _runs(tiles: Tiles, longest: int | None) -> Iterator[range]:
-    """As few as can be, of nearly equal lengths."""
+def runs(tiles: Tiles, longest: int | None) -> Iterator[range]:
+    """The tiles in as few runs as can be, of nearly equal lengths."""
     total = len(tiles.every)
     count = -(-total // (longest or total))
     return (range(total * i // count, total * (i + 1) // count) for i in range(count))
@@ -135,7 +135,7 @@ class Winograd(Generic[Operand, Weights, Sums, WeightSums]):
         weights = self._weights(weight, like=x, adjoint=False)
         shared = None if position is None else transforms.map_term(position, by_taps(weight), tiles)
         out = x.new_empty(tiles.batch, tiles.height, tiles.width, len(weight))
-        for run in _runs(tiles, transforms.forward_run):
+        for run in runs(tiles, transforms.forward_run):
             sums = transforms.multiply(transforms.inputs(x, tiles, run), weights, adjoint=False)
             transforms.outputs(sums, tiles, run, shared, epilogue, out, signs)
             del sums
@@ -151,13 +151,14 @@ class Winograd(Generic[Operand, Weights, Sums, WeightSums]):
         epilogue: Epilogue,
         input_grad: bool,
         weight_grad: bool,
+        more: Tensor | None,
     ) -> ConvolutionGrads:
         """`Primitives.convolve_backward` with reflect padding, from one transform of `grad`."""
         transforms, tiles = self._transforms, tiles_of(x, geometry)
         weights = self._weights(weight, like=x, adjoint=True) if input_grad else None
         grad_x = products = None
-        for run in _runs(tiles, transforms.backward_run):
-            gradients = transforms.gradients(grad, tiles, run)
+        for run in runs(tiles, transforms.backward_run):
+            gradients = transforms.gradients(grad, more, tiles, run)
             if weight_grad:
                 products = transforms.correlate(gradients, x, weight, tiles, run, products)
             if weights is not None:
@@ -172,5 +173,7 @@ class Winograd(Generic[Operand, Weights, Sums, WeightSums]):
         grad_taps, grad_position = transforms.weight_gradient(products, weight), None
         if position is not None:
             taps = by_taps(weight)
-            grad_position = transforms.map_gradient(grad, position, taps, tiles, out=grad_taps)
+            grad_position = transforms.map_gradient(
+                joined(grad, more), position, taps, tiles, out=grad_taps
+            )
         return ConvolutionGrads(grad_x, from_taps(grad_taps), grad_position)

@@ -15,6 +15,7 @@ from uffc_fast.ops.backends.protocol import PLAIN, ConvolutionGrads, Epilogue, G
 from uffc_fast.ops.backends.torch.convolution import AtenGeometry
 from uffc_fast.ops.backends.torch.epilogue import apply_, pack_signs
 from uffc_fast.ops.backends.torch.primitives import TorchPrimitives
+from uffc_fast.ops.tensors import joined
 
 Method = TypeVar("Method", bound=Callable[..., object])
 
@@ -198,10 +199,12 @@ class CpuPrimitives(TorchPrimitives):
         epilogue: Epilogue = PLAIN,
         input_grad: bool = True,
         weight_grad: bool = True,
+        more: Tensor | None = None,
     ) -> ConvolutionGrads:
-        arguments = (grad, x, weight, position, geometry, epilogue, input_grad, weight_grad)
-        if not geometry.zero_padded and _takes_winograd(x, weight, geometry):
-            return _WINOGRAD.convolve_backward(*arguments)
+        arguments = (x, weight, position, geometry, epilogue, input_grad, weight_grad)
+        if not geometry.zero_padded and passes.takes(grad) and _takes_winograd(x, weight, geometry):
+            return _WINOGRAD.convolve_backward(grad, *arguments, more)
+        grad = joined(grad, more)
         if position is None and passes.takes(x) and _takes_direct(x, weight, geometry):
             return ConvolutionGrads(
                 direct.input_gradient(grad, x, weight, geometry, epilogue) if input_grad else None,
@@ -212,7 +215,7 @@ class CpuPrimitives(TorchPrimitives):
                 return thin.head_backward(grad, x, weight, epilogue, input_grad, weight_grad)
             if not weight_grad:
                 return ConvolutionGrads(thin.stem_input_gradient(grad, x, weight, epilogue))
-        return super().convolve_backward(*arguments)
+        return super().convolve_backward(grad, *arguments)
 
     def product_backward(
         self,

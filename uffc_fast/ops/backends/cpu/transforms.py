@@ -78,10 +78,14 @@ def _tiled(
     return kind(_run(passes.module(), tiles, run, matrix), addresses.image(x))
 
 
-def _transformed(x: Tensor, tiles: Tiles, run: range, matrix: toom_cook.Matrix) -> Tensor:
-    out, addresses = _SCRATCH.take(len(run), x.shape[-1]), passes.Addresses()
-    image = _tiled(x, tiles, run, matrix, addresses)
-    passes.module().to_points(image, _points(out), torch.get_num_threads())
+def _transformed(
+    images: list[Tensor], tiles: Tiles, run: range, matrix: toom_cook.Matrix
+) -> Tensor:
+    channels, addresses = [x.shape[-1] for x in images], passes.Addresses()
+    out = _SCRATCH.take(len(run), sum(channels))
+    for x, columns in zip(images, out.split(channels, dim=2), strict=True):
+        image = _tiled(x, tiles, run, matrix, addresses)
+        passes.module().to_points(image, _points(columns), torch.get_num_threads())
     return out
 
 
@@ -127,10 +131,12 @@ class CpuTransforms:
         return _Filters(weight, channels=like.shape[-1] if adjoint else len(weight))
 
     def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Tensor:
-        return _transformed(x, tiles, run, toom_cook.INPUT)
+        return _transformed([x], tiles, run, toom_cook.INPUT)
 
-    def gradients(self, grad: Tensor, tiles: Tiles, run: range) -> Tensor:
-        return _transformed(grad, tiles, run, toom_cook.GRADIENT)
+    def gradients(self, grad: Tensor, more: Tensor | None, tiles: Tiles, run: range) -> Tensor:
+        return _transformed(
+            [grad] if more is None else [grad, more], tiles, run, toom_cook.GRADIENT
+        )
 
     def multiply(self, rows: Tensor, weights: _Filters, adjoint: bool) -> _Product:
         return _Product(rows, weights, adjoint)

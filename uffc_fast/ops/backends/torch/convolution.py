@@ -1,6 +1,7 @@
 """Convolutions from library calls, in channels-last."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from uffc_fast.ops.backends.torch import padding
 from uffc_fast.ops.backends.torch import position as position_map
 from uffc_fast.ops.backends.torch.epilogue import apply_, pack_signs
 from uffc_fast.ops.constants import derived
-from uffc_fast.ops.tensors import nchw, nhwc
+from uffc_fast.ops.tensors import joined, nchw, nhwc
 
 _LARGE = 1 << 22  # elements, from which a padded copy costs more than mending the border
 _STRIP = 8  # pixels along an edge that are enough to compute its outputs again
@@ -77,6 +78,20 @@ def _is_worth_not_copying(x: Tensor, weight: Tensor, geometry: Geometry) -> bool
     large = x.numel() >= _LARGE and min(height, width) >= _STRIP
     even = height % 2 == width % 2 == 0
     return (stem_or_head or geometry == Geometry(stride=2)) and large and even
+
+
+def pair_in_turn(
+    convolve: Callable[..., Tensor],
+    x: Tensor,
+    weight: Tensor,
+    other: Tensor,
+    other_weight: Tensor,
+    geometry: Geometry,
+    epilogue: Epilogue,
+) -> tuple[Tensor, Tensor]:
+    """`Primitives.convolve_pair`, by two calls of a back end's `convolve`."""
+    first, rest = convolve(x, weight, None, geometry).tensor_split([len(other_weight)], dim=-1)
+    return convolve(other, other_weight, None, geometry, epilogue._replace(addend=first)), rest
 
 
 class LibraryConvolutions:
@@ -157,6 +172,17 @@ class LibraryConvolutions:
         out = self.convolve(x, weight, None, geometry, epilogue)
         return out, pack_signs(out)
 
+    def convolve_pair(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        other: Tensor,
+        other_weight: Tensor,
+        geometry: Geometry,
+        epilogue: Epilogue,
+    ) -> tuple[Tensor, Tensor]:
+        return pair_in_turn(self.convolve, x, weight, other, other_weight, geometry, epilogue)
+
     def convolve_backward(
         self,
         grad: Tensor,
@@ -167,10 +193,11 @@ class LibraryConvolutions:
         epilogue: Epilogue = PLAIN,
         input_grad: bool = True,
         weight_grad: bool = True,
+        more: Tensor | None = None,
     ) -> ConvolutionGrads:
         roll, pad = geometry.roll(x.shape[1]), geometry.reflection(weight)
         group = _grouping(weight, x, geometry)
-        grad = padding.roll_rows(grad, roll)
+        grad = padding.roll_rows(joined(grad, more), roll)
         batch, height, _, outputs = grad.shape
         grad_x, grad_kernel, _ = self.product_backward(
             grad.view(batch, height, -1, group * outputs),
