@@ -170,7 +170,9 @@ def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int
         ]
         folded = Epilogue(bias, relu=True, residual=x)
         kernels.convolve_pair(local, weights[0], global_, weights[1], Geometry(), folded)
-        kernels.convolve_backward(x, x, weights[0], None, Geometry(), more=global_)
+        kernels.convolve_backward(
+            x, x, weights[0], None, Geometry(), Epilogue(addend=x), more=global_
+        )
     picture, stem = x[..., :4].contiguous(), torch.zeros(64, 4, 7, 7, dtype=dtype)
     kernels.convolve_with_signs(picture, stem, Geometry(), Epilogue(bias[:64], relu=True))
     capability = availability.capability(x.device)

@@ -14,12 +14,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from uffc_fast.kernels import operands, reflection, toom_cook
+from uffc_fast.kernels import operands, toom_cook
 from uffc_fast.kernels.epilogue import arguments, store_with_epilogue
 from uffc_fast.kernels.indexing import reflected, unrolled
 from uffc_fast.kernels.launch import Kernel, device_function, kernel, load_float32
@@ -27,6 +28,7 @@ from uffc_fast.kernels.problem import Epilogue, Problem
 from uffc_fast.kernels.toom_cook import Tiles
 
 _CHANNELS = 128  # on two warps: two values a thread, so that a tile's 36 stay in registers
+MOST_DILATION = 2  # of a gradient: beyond it, a reflection would leave its own grid of tiles
 MOST_CHANNELS = 512  # that one program can hold, to find their tile's peak
 # What a peak becomes in float16. A weight's becomes 1, so no sum over the channels can overflow.
 _OPERAND_PEAK = tl.constexpr(64.0)
@@ -305,76 +307,156 @@ def _to_image(
 
 
 @device_function
-def _neighbourhood(t: tl.tensor, count: int, i: tl.constexpr, DILATION: tl.constexpr) -> tuple:
-    """Along an axis, term `i` of the eight that reach tile `t`: its tile, point and existence."""
-    if i == 6:  # the last point of the tile before
-        return t - DILATION, 5, (t >= DILATION) & (t - DILATION < count)
-    elif i == 7:  # the first point of the tile after
+def _is_ghost(i: tl.tensor, size: int, DILATION: tl.constexpr) -> tl.tensor:
+    """Whether `i` is in the padding after the end of an axis."""
+    return (i >= size) & (i < size + DILATION)
+
+
+@device_function
+def _mirrors_the_next(start: tl.tensor, size: int, DILATION: tl.constexpr) -> tl.tensor:
+    """Whether the next tile's third pixel is padding that reflects onto this one's last output."""
+    return start + 4 * DILATION == size - 1
+
+
+@device_function
+def _term(t: tl.tensor, count: int, size: int, i: tl.constexpr, DILATION: tl.constexpr) -> tuple:
+    """Along an axis, term `i` of the twelve that can reach tile `t`: its tile, point and existence.
+
+    After its own six come the last point of the tile before, and the first five of the tile after.
+    Four of those reach it only if it `_mirrors_the_next`.
+    """
+    if i < 6:
+        return t, i, t < count
+    elif i == 6:
+        return t - DILATION, 5, t >= DILATION
+    elif i == 7:
         return t + DILATION, 0, t + DILATION < count
     else:
-        return t, i, (t >= 0) & (t < count)
+        return t + DILATION, i - 7, _mirrors_the_next(_start(t, DILATION), size, DILATION)
 
 
-@kernel
-def _to_padded_image(
+@device_function
+def _gathered(
+    MATRIX: tl.constexpr, terms: tl.tuple, start: tl.tensor, size: int, DILATION: tl.constexpr
+) -> tuple:
+    """Along an axis, the four pixels from `start` on, with what the padding reflects onto them."""
+    window = _times(MATRIX, 7, terms)
+    ghost, ghost_at = tl.zeros_like(window[0]), -1
+    for k in tl.static_range(2, 6):
+        at = start + (k - 1) * DILATION
+        ghost = tl.where(_is_ghost(at, size, DILATION), window[k], ghost)
+        ghost_at = tl.where(_is_ghost(at, size, DILATION), reflected(at, size), ghost_at)
+    pixels = ()
+    for k in tl.static_range(4):
+        at = start + k * DILATION
+        v = window[k + 1]
+        if k < 2:
+            v = tl.where(at == DILATION - start, v + window[0], v)
+        if k == 3:
+            v = tl.where(_mirrors_the_next(start, size, DILATION), v + window[6], v)
+        pixels += (tl.where(at == ghost_at, v + ghost, v),)
+    return pixels
+
+
+@device_function
+def _line(
     sums: tl.tensor,
-    out: tl.tensor,
     peaks: tl.tensor,
-    weight_peak: tl.tensor,
-    tiles: int,
-    height: int,
+    first_tile: tl.tensor,
+    point_row: tl.tensor,
     width: int,
-    down: int,
     across: int,
     MATRIX: tl.constexpr,
     DILATION: tl.constexpr,
     C: tl.constexpr,
     BC: tl.constexpr,
-) -> None:
-    """Add up the overlapping tiles of an input's gradient. A program writes 4x4 pixels of it.
-
-    There is a ring of programs round the real tiles, for the padding.
-    """
-    RING: tl.constexpr = 2 * DILATION
-    image = (tl.program_id(0) // (across + RING) // (down + RING)).to(tl.int64)
-    ring_row = tl.program_id(0) // (across + RING) % (down + RING)
-    ring_column = tl.program_id(0) % (across + RING)
-    c, stride = _channels(BC), _stride(tiles, C)
+) -> tuple:
+    """This program's four columns, from one row of points in the row of tiles at `first_tile`."""
+    own, c, stride = tl.program_id(0) % across, _channels(BC), _stride(tl.num_programs(0), C)
+    first = sums + point_row * 6 * stride + (first_tile + own) * C + c
     terms = ()
-    for i in tl.static_range(8):
-        tile_row, point_row, has_row = _neighbourhood(ring_row - DILATION, down, i, DILATION)
-        for j in tl.static_range(8):
-            tile_column, point_column, has_column = _neighbourhood(
-                ring_column - DILATION, across, j, DILATION
-            )
-            tile = (image * down + tile_row) * across + tile_column
-            at = (point_row * 6 + point_column) * stride + tile * C + c
-            exists = has_row & has_column
-            peak = tl.load(peaks + tile, exists, other=0.0)
-            terms += (load_float32(sums + at, exists & (c < C)) * peak,)
-    pixels = _both_axes(MATRIX, 4, 8, terms)
+    for j in tl.static_range(12):
+        column, point_column, exists = _term(own, across, width, j, DILATION)
+        at = point_column * stride + (column - own) * C
+        peak = tl.load(peaks + first_tile + column, exists, other=0.0)
+        terms += (load_float32(first + at, exists & (c < C)) * peak,)
+    return _gathered(MATRIX, terms, _start(own, DILATION), width, DILATION)
+
+
+@kernel
+def _to_input_gradient(
+    sums: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    addend: tl.tensor,
+    residual: tl.tensor,
+    gate: tl.tensor,
+    peaks: tl.tensor,
+    weight_peak: tl.tensor,
+    positions: int,
+    height: int,
+    width: int,
+    roll: int,
+    down: int,
+    across: int,
+    MATRIX: tl.constexpr,
+    DILATION: tl.constexpr,
+    ADDEND_PITCH: tl.constexpr,
+    RELU: tl.constexpr,
+    C: tl.constexpr,
+    BC: tl.constexpr,
+) -> None:
+    """Add up the overlapping tiles of an input's gradient. A program writes 4x4 pixels of it."""
+    image, top, left = _locate(tl.program_id(0), down, across, DILATION)
+    zero = tl.zeros((1, BC), tl.float32)
+    lines = ()
+    for i in tl.static_range(12):
+        row, point_row, exists = _term(tl.program_id(0) // across % down, down, height, i, DILATION)
+        line = (zero, zero, zero, zero)
+        if i < 6 or exists:  # a branch, and not a mask, or all the loads at once would spill
+            first_tile = (image * down + row) * across
+            line = _line(sums, peaks, first_tile, point_row, width, across, MATRIX, DILATION, C, BC)
+        lines += line
 
     scale = _peak(weight_peak) / _OPERAND_PEAK
-    tall, wide = height + RING, width + RING
-    top = _start(ring_row, DILATION) - 3 * DILATION  # in the padded image
-    left = _start(ring_column, DILATION) - 3 * DILATION
-    for pixel in tl.static_range(16):
-        row, column = top + pixel // 4 * DILATION, left + pixel % 4 * DILATION
-        inside = (row >= 0) & (row < tall) & (column >= 0) & (column < wide) & (c < C)
-        at = ((image * tall + row) * wide + column) * C + c
-        tl.store(out + at, (pixels[pixel] * scale).to(out.dtype.element_ty), inside)
+    for j in tl.static_range(4):
+        terms = ()
+        for i in tl.static_range(12):
+            terms += (lines[4 * i + j],)
+        pixels = _gathered(MATRIX, terms, top, height, DILATION)
+        for i in tl.static_range(4):
+            row, column = top + i * DILATION, left + j * DILATION
+            m = (image * height + unrolled(row, height, roll)) * width + column
+            store_with_epilogue(
+                pixels[i] * scale,
+                m=tl.where((row < height) & (column < width), m, positions) + tl.arange(0, 1),
+                first_n=tl.program_id(1) * BC,
+                positions=positions,
+                out=out,
+                signs=None,
+                bias=bias,
+                addend=addend,
+                residual=residual,
+                gate=gate,
+                N=C,
+                ADDEND_PITCH=ADDEND_PITCH,
+                RELU=RELU,
+                BM=1,
+                BN=BC,
+            )
 
 
 def _overlapping() -> toom_cook.Matrix:
-    """[4, 8]: a tile's middle pixels, from the terms of `_neighbourhood`.
+    """[7, 12]: from each `_term`, a tile's six pixels and the next tile's third.
 
-    A tile's first pixel, which is the last of the tile before, depends on its first point alone.
-    Likewise its last.
+    The middle four get their neighbours' shares. A tile's first pixel, which is the last output of
+    the tile before, depends on its first point alone. Likewise its last.
     """
-    first, *middle, last = toom_cook.INPUT_GRADIENT
-    from_before = (last[-1], 0.0, 0.0, 0.0)
-    from_after = (0.0, 0.0, 0.0, first[0])
-    return tuple((*own, a, b) for own, a, b in zip(middle, from_before, from_after, strict=True))
+    own, matrix = np.array(toom_cook.INPUT_GRADIENT), np.zeros((7, 12))
+    matrix[:6, :6] = own
+    matrix[1, 6], matrix[4, 7] = own[5, 5], own[0, 0]
+    matrix[6, 7:] = own[2, :5]
+    return tuple(map(tuple, matrix.tolist()))
 
 
 def _launch(which: Kernel, programs: int, channels: int, **keywords: object) -> None:
@@ -526,29 +608,31 @@ class TritonTransforms:
             **arguments(epilogue),
         )
 
-    def spread(self, sums: Sums, tiles: Tiles, run: range, so_far: Tensor | None) -> Tensor:
-        ring, channels = 2 * tiles.dilation, sums.points.shape[-1]
-        size = (tiles.batch, tiles.height + ring, tiles.width + ring, channels)
-        padded = sums.points.new_empty(size, dtype=torch.bfloat16)
-        down, across = tiles.along(tiles.height) + ring, tiles.along(tiles.width) + ring
+    def input_gradient(
+        self,
+        sums: Sums,
+        tiles: Tiles,
+        run: range,
+        so_far: Tensor | None,
+        epilogue: Epilogue,
+        like: Tensor,
+    ) -> Tensor:
+        out = like.new_empty(like.shape)
         _launch(
-            _to_padded_image,
-            programs=tiles.batch * down * across,
-            channels=channels,
+            _to_input_gradient,
+            programs=len(run),
+            channels=out.shape[-1],
             sums=sums.points,
-            out=padded,
+            out=out,
             peaks=sums.first_peaks,
             weight_peak=sums.second_peaks,
-            tiles=len(run),
+            positions=tiles.batch * tiles.height * tiles.width,
+            roll=tiles.roll,
             MATRIX=_flat(_overlapping()),
             **_grid_of(tiles),
+            **arguments(epilogue),
         )
-        return padded
-
-    def input_gradient(
-        self, spread: Tensor, tiles: Tiles, epilogue: Epilogue, like: Tensor
-    ) -> Tensor:
-        return reflection.reflect_backward(spread, tiles.dilation, tiles.roll, epilogue)
+        return out
 
     def weight_gradient(self, sums: Sums, weight: Tensor) -> Tensor:
         _, outputs, inputs = sums.points.shape

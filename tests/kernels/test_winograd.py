@@ -63,6 +63,9 @@ CASES = [  # batch, height, width, inputs, outputs, position map, geometry
     (1, 9, 3, 8, 8, True, DILATED),
     (2, 2, 3, 8, 8, False, Geometry()),
     (1, 5, 6, 3, 8, True, Geometry()),
+    (1, 5, 5, 8, 8, False, Geometry()),
+    (1, 10, 4, 8, 8, False, DILATED),
+    (1, 7, 9, 8, 8, False, DILATED),
 ] + [(16, 32, 17, 384, 384, True, geometry) for geometry in (Geometry(), DILATED)] * GPU
 
 

@@ -13,7 +13,7 @@ from uffc_fast.kernels.epilogue import apply, apply_
 from uffc_fast.kernels.extension import ExtensionProducts
 from uffc_fast.kernels.problem import TILINGS, Problem, Products, new_signs
 from uffc_fast.kernels.products import TritonProducts
-from uffc_fast.kernels.winograd import MOST_CHANNELS, Scaled, TritonTransforms
+from uffc_fast.kernels.winograd import MOST_CHANNELS, MOST_DILATION, Scaled, TritonTransforms
 from uffc_fast.ops.backends import counts, winograd
 from uffc_fast.ops.backends.call import Call
 from uffc_fast.ops.backends.protocol import (
@@ -316,7 +316,7 @@ class KernelPrimitives:
         more: Tensor | None = None,
     ) -> ConvolutionGrads:
         arguments = (x, weight, position, geometry, epilogue, input_grad, weight_grad)
-        reflected = not geometry.zero_padded
+        reflected = not geometry.zero_padded and geometry.dilation <= MOST_DILATION
         if reflected and x.dtype == torch.bfloat16 and self._takes_winograd(x, weight, geometry):
             return _WINOGRAD.convolve_backward(grad, *arguments, more)
         grad = joined(grad, more)

@@ -68,13 +68,19 @@ class Transforms(Protocol[Operand, Weights, Sums, WeightSums]):
     ) -> None:
         """Write the tiles in `run` of `out` and of any `signs`. `shared` is from `map_term`."""
 
-    def spread(self, sums: Sums, tiles: Tiles, run: range, so_far: Tensor | None) -> Tensor:
-        """The overlapping tiles of an input's gradient, added up with earlier runs'."""
-
     def input_gradient(
-        self, spread: Tensor, tiles: Tiles, epilogue: Epilogue, like: Tensor
+        self,
+        sums: Sums,
+        tiles: Tiles,
+        run: range,
+        so_far: Tensor | None,
+        epilogue: Epilogue,
+        like: Tensor,
     ) -> Tensor:
-        """The gradient of the reflect-padded input `like`. It may overwrite `spread`."""
+        """The overlapping tiles of the gradient of the reflect-padded input `like`, added up.
+
+        They are added to earlier runs', which may be overwritten. The last run applies `epilogue`.
+        """
 
     def weight_gradient(self, sums: WeightSums, weight: Tensor) -> Tensor:
         """The gradient of `weight`'s taps, without the values of any position map's channel."""
@@ -163,11 +169,9 @@ class Winograd(Generic[Operand, Weights, Sums, WeightSums]):
                 products = transforms.correlate(gradients, x, weight, tiles, run, products)
             if weights is not None:
                 sums = transforms.multiply(gradients, weights, adjoint=True)
-                grad_x = transforms.spread(sums, tiles, run, grad_x)
+                grad_x = transforms.input_gradient(sums, tiles, run, grad_x, epilogue, like=x)
                 del sums
             del gradients
-        if grad_x is not None:
-            grad_x = transforms.input_gradient(grad_x, tiles, epilogue, like=x)
         if products is None:
             return ConvolutionGrads(grad_x)
         grad_taps, grad_position = transforms.weight_gradient(products, weight), None

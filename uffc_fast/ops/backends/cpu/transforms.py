@@ -183,22 +183,25 @@ class CpuTransforms:
         to = addresses.destination(out, epilogue, signs)
         sums.write(passes.module().TiledOutput4(where, addresses.image(shared), to), addresses)
 
-    def spread(self, sums: _Product, tiles: Tiles, run: range, so_far: Tensor | None) -> Tensor:
-        if so_far is None:
-            shape = (tiles.batch, tiles.height, tiles.width, sums.filters.channels)
-            so_far = sums.rows.new_zeros(shape)
-        where = _run(passes.module(), tiles, run, _INPUT_GRADIENT)
-        addresses = passes.Addresses()
-        to = addresses.destination(so_far, Epilogue(addend=so_far))
-        sums.write(passes.module().TiledOutput6(where, addresses.image(None), to), addresses)
-        return so_far
-
     def input_gradient(
-        self, spread: Tensor, tiles: Tiles, epilogue: Epilogue, like: Tensor
+        self,
+        sums: _Product,
+        tiles: Tiles,
+        run: range,
+        so_far: Tensor | None,
+        epilogue: Epilogue,
+        like: Tensor,
     ) -> Tensor:
-        if spread.dtype != like.dtype:
-            return passes.finish(spread, epilogue, out=like.new_empty(like.shape))
-        return spread if epilogue.is_empty else passes.finish(spread, epilogue, out=spread)
+        total = sums.rows.new_zeros(like.shape) if so_far is None else so_far
+        module, addresses = passes.module(), passes.Addresses()
+        where = _run(module, tiles, run, _INPUT_GRADIENT)
+        to = addresses.destination(total, Epilogue(addend=total))
+        sums.write(module.TiledOutput6(where, addresses.image(None), to), addresses)
+        if run.stop < len(tiles.every):
+            return total
+        if total.dtype != like.dtype:
+            return passes.finish(total, epilogue, out=like.new_empty(like.shape))
+        return total if epilogue.is_empty else passes.finish(total, epilogue, out=total)
 
     def weight_gradient(self, sums: Tensor, weight: Tensor) -> Tensor:
         return sums.to(weight.dtype)
