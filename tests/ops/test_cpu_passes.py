@@ -1,6 +1,7 @@
 """The C++ passes, for each width of vector, against the library's primitives in float64."""
 
 import copy
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,6 +21,15 @@ from uffc_fast.ops.backends.protocol import Epilogue, Geometry, NormParams
 from uffc_fast.ops.backends.torch import TORCH
 
 _RUNNABLE = {"AVX512": ["AVX512", "AVX2"], "AVX2": ["AVX2"]}
+_KINDS = [  # of convolution: the filter's side, and the geometry
+    (1, Geometry()),
+    (3, Geometry()),
+    (3, Geometry(dilation=2)),
+    (3, ZERO_PADDED),
+    (3, Geometry(stride=2)),
+    (3, Geometry(transposed=True)),
+    (4, Geometry(stride=2, zero_padded=True)),
+]
 
 
 @pytest.fixture(autouse=True, params=_RUNNABLE.get(torch.backends.cpu.get_cpu_capability(), []))
@@ -220,6 +230,30 @@ def test_direct_convolutions_and_both_gradients(monkeypatch, shape, outputs, sid
         check(
             "convolve_backward", dtype, grad, x, kernel, None, geometry, Epilogue(addend=x, gate=x)
         )
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_convolution_is_right_and_the_same_on_any_number_of_threads(monkeypatch, seed):
+    draw = random.Random(seed)
+    side, geometry = draw.choice(_KINDS)
+    dtype = draw.choice([F32, BF16]) if passes.multiplies(BF16) else F32
+    inputs, outputs = (16 * draw.randint(1, 9) for _ in range(2))
+    height, width = (draw.randint(geometry.dilation + 1, 29) for _ in range(2))
+    by_winograd = draw.random() < 0.5
+    monkeypatch.setattr(primitives, "_winograd_pays", lambda *_: by_winograd)
+    monkeypatch.setattr(CpuTransforms, "backward_run", draw.choice([7, 320]))
+    monkeypatch.setattr(CpuTransforms, "forward_run", draw.choice([7, 320]))
+    x = fenced(draw.randint(1, 3), height, width, inputs, dtype=dtype)
+    first, second = (inputs, outputs) if geometry.transposed else (outputs, inputs)
+    weight = fenced(first, side, side, second).permute(0, 3, 1, 2)
+    grad = fenced(*geometry.output_shape(x, weight), dtype=dtype)
+
+    def on(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        out = check("convolve", dtype, x, weight, None, geometry)
+        return out, *check("convolve_backward", dtype, grad, x, weight, None, geometry)[:2]
+
+    assert all(map(torch.equal, on(1), on(draw.randint(2, 11))))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
