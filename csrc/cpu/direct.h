@@ -1,70 +1,10 @@
-// Direct convolutions, with no padded copy. Which pixel each tap reads comes from Python: nothing
-// here knows of padding, stride, dilation or transposition.
+// A direct convolution, or its input's gradient, with no padded copy.
 #pragma once
-#include <omp.h>
-
+#include "crossing.h"
 #include "weights.h"
 
 namespace uffc {
 
-// Some rows or columns of the output, which have the same taps along that axis.
-struct Band {
-  std::vector<int> taps;     // as offsets among a filter's
-  std::vector<int> targets;  // the rows or columns
-  std::vector<int> sources;  // [targets, taps]: what each reads; -1 for zeros
-};
-
-// The outputs where two bands cross, numbered by image, then row, then column.
-class Crossing {
- public:
-  Crossing(const Band& rows, const Band& columns, int batch, std::array<int, 2> source_size,
-           std::array<int, 2> target_size)
-      : rows_(rows), columns_(columns), batch_(batch), from_(source_size), to_(target_size) {}
-
-  int64_t pixels() const { return int64_t{batch_} * height() * width(); }
-  int taps() const { return rows_.taps.size() * columns_.taps.size(); }
-
-  struct Tap {
-    int down, across, in_filter;
-  };
-  Tap tap(int i) const {
-    const int down = i / columns_.taps.size(), across = i % columns_.taps.size();
-    return {down, across, rows_.taps[down] + columns_.taps[across]};
-  }
-
-  struct Place {
-    int64_t image;
-    int row, column;
-  };
-  Place place(int64_t i) const {
-    return {i / width() / height(), int(i / width() % height()), int(i % width())};
-  }
-  void advance(Place& at) const {
-    if (++at.column < width()) return;
-    at.column = 0;
-    if (++at.row == height()) at = {at.image + 1, 0, 0};
-  }
-
-  int64_t target(Place at) const {
-    return (at.image * to_[0] + rows_.targets[at.row]) * to_[1] + columns_.targets[at.column];
-  }
-  // Negative for zeros.
-  int64_t source(Place at, Tap tap) const {
-    const int row = rows_.sources[at.row * rows_.taps.size() + tap.down];
-    const int column = columns_.sources[at.column * columns_.taps.size() + tap.across];
-    return (row | column) < 0 ? -1 : (at.image * from_[0] + row) * from_[1] + column;
-  }
-
- private:
-  int height() const { return rows_.targets.size(); }
-  int width() const { return columns_.targets.size(); }
-
-  Band rows_, columns_;
-  int batch_;
-  std::array<int, 2> from_, to_;
-};
-
-constexpr int kSteps = 512;  // of a panel at once, so that it stays in a core's own cache
 alignas(kCacheLine) inline const float kZeros[kSteps] = {};
 
 // One thread's work at a time: some outputs of a crossing, for some channels.
@@ -201,93 +141,6 @@ inline void convolve(const std::vector<Crossing>& crossings, Image x, int depth,
         convolution.compute(pieces[i],
                             pieces[std::min(i + threads, pieces.size() - 1)].first_channel);
     }
-  });
-}
-
-// Packs `vectors` from channel `c` of some `pixels` of `x`, which are a sum's terms, to
-// `out(step)`.
-template <class Terms, class Out>
-[[gnu::flatten]] void pack_pixels(Image x, const int64_t* pixels, int steps, int c, int vectors,
-                                  Out out) {
-  for (int step = 0; step < steps; ++step, pixels += Terms::kTerms) {
-    for (int v = 0; v < vectors; ++v) {
-      Lanes terms[Terms::kTerms];
-      unrolled<Terms::kTerms>([&](int i) {
-        terms[i] = pixels[i] < 0 ? Lanes{} : x.load(pixels[i], c + v * kLanes);
-        x.prefetch(pixels[i] + 16, c + v * kLanes);
-      });
-      out(step)[v] = Terms::packed(terms);
-    }
-  }
-}
-
-template <class Terms>
-void correlate_in(const Crossing& crossing, Image x, int inputs, Image grad, int outputs, Image out,
-                  int threads) {
-  constexpr int kStrip = 48;  // outputs that lie together: whole groups, and whole vectors
-  constexpr int kStrips = 4;  // that one packing of a panel serves
-  const int strips = ceil_div(outputs, kStrip), taps = crossing.taps();
-  const int64_t rounds = ceil_div(crossing.pixels(), kSteps * Terms::kTerms);
-  const int steps = ceil_div(crossing.pixels(), rounds * Terms::kTerms);
-  Lanes* shared = second_scratch.take<Lanes>(int64_t{strips} * steps * kStrip / kLanes);
-  auto step_of = [=](int strip, int step) {
-    return shared + (int64_t{strip} * steps + step) * (kStrip / kLanes);
-  };
-#pragma omp parallel num_threads(threads) firstprivate(x, grad, out)
-  for (int64_t round = 0; round < rounds; ++round) {
-    Line* panel = first_scratch.take<Line>(steps);
-    int64_t pixels[kSteps * Terms::kTerms];
-    auto list = [&](auto pixel_at) {
-      const int64_t first = round * steps * Terms::kTerms;
-      auto at = crossing.place(first);
-      for (int i = 0; i < steps * Terms::kTerms; ++i, crossing.advance(at))
-        pixels[i] = first + i < crossing.pixels() ? pixel_at(at) : -1;
-    };
-    list([&](auto at) { return crossing.target(at); });
-#pragma omp for
-    for (int strip = 0; strip < strips; ++strip) {
-      const int vectors = std::min(kStrip, outputs - strip * kStrip) / kLanes;
-      pack_pixels<Terms>(grad, pixels, steps, strip * kStrip, vectors,
-                         [&](int step) { return step_of(strip, step); });
-    }
-#pragma omp for collapse(3) schedule(dynamic)
-    for (int first = 0; first < outputs; first += kStrips * kStrip) {
-      for (int c = 0; c < inputs; c += kPanel) {
-        for (int t = 0; t < taps; ++t) {
-          const int vectors = std::min(kPanel, inputs - c) / kLanes;
-          list([&, tap = crossing.tap(t)](auto at) { return crossing.source(at, tap); });
-          pack_pixels<Terms>(x, pixels, steps, c, vectors,
-                             [&](int step) { return panel[step].vectors; });
-          for (int n = first; n < std::min(outputs, first + kStrips * kStrip); n += kRows) {
-            const int count = std::min(kRows, outputs - n);
-            uintptr_t starts[kRows];
-            for (int r = 0; r < kRows; ++r) {
-              const int output = n + std::min(r, count - 1);
-              starts[r] = reinterpret_cast<uintptr_t>(step_of(n / kStrip, 0)) + output % kStrip * 4;
-              for (int v = 0; v < vectors; ++v) out.prefetch(output * taps + t, c + v * kLanes);
-            }
-            Line sums[kRows];
-            multiply<Terms>({starts, 1, steps, 4 * kStrip}, panel, vectors, sums, false);
-            for (int r = 0; r < count; ++r) {
-              for (int v = 0; v < vectors; ++v) {
-                const int pixel = (n + r) * taps + t, channel = c + v * kLanes;
-                out.store(pixel, channel,
-                          round ? out.load(pixel, channel) + sums[r][v] : sums[r][v]);
-              }
-            }
-          }
-        }
-      }
-    }
-  }
-}
-
-// The weights' gradient, to the pixels [outputs, taps] of `out`. The threads divide the weights, so
-// every sum has one order.
-inline void correlate(const Crossing& crossing, Image x, int inputs, Image grad, int outputs,
-                      Image out, int threads) {
-  in_type_of(x, [&](auto terms) {
-    correlate_in<decltype(terms)>(crossing, x, inputs, grad, outputs, out, threads);
   });
 }
 

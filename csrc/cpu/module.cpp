@@ -6,6 +6,7 @@
 #include <string>
 
 #include "batchnorm.h"
+#include "correlate.h"
 #include "direct.h"
 #include "fourier.h"
 #include "winograd.h"

@@ -11,6 +11,7 @@ namespace uffc {
 
 constexpr int kRows = 6;
 constexpr int kPanel = kVectors * kLanes;
+constexpr int kSteps = 512;  // of a direct product's panel, so that it stays in a core's own cache
 
 // One step of a panel, or one row of sums.
 struct Line {
@@ -86,7 +87,7 @@ template <class Terms, int Vectors, bool Contiguous>
       Lanes b[Vectors];
       unrolled<Vectors>([&](int v) { b[v] = (*panel)[v]; });
       unrolled<kRows>([&](int r) {
-        const Lanes a = read<float>(starts[r] + at) - Lanes{};
+        const Lanes a = Lanes(Words{} + read<uint32_t>(starts[r] + at));
         unrolled<Vectors>([&](int v) { Terms::add_product(totals[r][v], a, b[v]); });
       });
     }

@@ -46,7 +46,11 @@ class Fetcher {
   void fetch_some() {
     for (int i = 0; i < each_ && left_; ++i) {
       fetch(start_ + done_);
-      if ((done_ += kCacheLine) >= bytes_) start_ += pitch_, done_ = 0, --left_;
+      done_ += kCacheLine;
+      if (done_ < bytes_) continue;
+      start_ += pitch_;
+      done_ = 0;
+      --left_;
     }
   }
 

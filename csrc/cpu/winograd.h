@@ -4,8 +4,6 @@
 // Only the first operand of a product is ever stored whole. A thread transforms a panel of the
 // second, multiplies, and transforms the sums back while they are still in its cache.
 #pragma once
-#include <omp.h>
-
 #include <array>
 
 #include "weights.h"

@@ -15,7 +15,7 @@ from tests.kernels.test_primitives import BF16, DILATED, F32, TOLERANCE, ZERO_PA
 from uffc_fast.models.discriminator import Discriminator
 from uffc_fast.models.mae import Layer
 from uffc_fast.models.units import FourierUnit
-from uffc_fast.ops.backends.cpu import CPU, direct, passes, primitives
+from uffc_fast.ops.backends.cpu import CPU, choice, direct, passes
 from uffc_fast.ops.backends.cpu.transforms import CpuTransforms
 from uffc_fast.ops.backends.protocol import Epilogue, Geometry, NormParams
 from uffc_fast.ops.backends.torch import TORCH
@@ -40,7 +40,7 @@ def _each_build(request, monkeypatch):
         pytest.skip("the CPU's passes are not built")
     monkeypatch.setattr(passes, "module", lambda: built)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    monkeypatch.setattr(primitives, "_winograd_pays", lambda *_: True)
+    monkeypatch.setattr(choice, "_winograd_pays", lambda *_: True)
     monkeypatch.setattr(CpuTransforms, "forward_run", 5)
     monkeypatch.setattr(CpuTransforms, "backward_run", 5)
     torch.use_deterministic_algorithms(True)  # so that an element that is never written is NaN
@@ -216,7 +216,7 @@ def test_threads_keep_their_own_scratch():
 def test_direct_convolutions_and_both_gradients(monkeypatch, shape, outputs, side, geometry, dtype):
     if not passes.multiplies(dtype):
         pytest.skip("the library takes these products")
-    monkeypatch.setattr(primitives, "_winograd_pays", lambda *_: False)
+    monkeypatch.setattr(choice, "_winograd_pays", lambda *_: False)
     monkeypatch.setattr(CPU, "product", None)
     monkeypatch.setattr(CPU, "product_backward", None)
     x = fenced(*shape, dtype=dtype)
@@ -240,7 +240,7 @@ def test_any_convolution_is_right_and_the_same_on_any_number_of_threads(monkeypa
     inputs, outputs = (16 * draw.randint(1, 9) for _ in range(2))
     height, width = (draw.randint(geometry.dilation + 1, 29) for _ in range(2))
     by_winograd = draw.random() < 0.5
-    monkeypatch.setattr(primitives, "_winograd_pays", lambda *_: by_winograd)
+    monkeypatch.setattr(choice, "_winograd_pays", lambda *_: by_winograd)
     monkeypatch.setattr(CpuTransforms, "backward_run", draw.choice([7, 320]))
     monkeypatch.setattr(CpuTransforms, "forward_run", draw.choice([7, 320]))
     x = fenced(draw.randint(1, 3), height, width, inputs, dtype=dtype)

@@ -10,8 +10,8 @@ from uffc_fast.ops.frozen import (
     frozen_blocks,
     frozen_chain,
     frozen_convolve,
-    frozen_linear,
 )
+from uffc_fast.ops.linear import frozen_linear
 from uffc_fast.ops.penalty import penalised_convolve
 from uffc_fast.ops.recompute import recomputed
 from uffc_fast.ops.reference import UnitWeights

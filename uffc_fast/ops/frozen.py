@@ -11,8 +11,8 @@ from uffc_fast.ops import backends
 from uffc_fast.ops.backends.protocol import Epilogue, Geometry, Primitives
 from uffc_fast.ops.batchnorm import folded, is_fusible_norm
 from uffc_fast.ops.convolution import geometry_of, zero_padded_geometry_of
-from uffc_fast.ops.dispatch import Context, first_order, is_unmodified, needs_grad, uses_reference
-from uffc_fast.ops.tensors import compute_dtype, nchw, nhwc
+from uffc_fast.ops.dispatch import Context, first_order, needs_grad, uses_reference
+from uffc_fast.ops.tensors import nchw, nhwc
 
 
 class FrozenBlock(NamedTuple):
@@ -130,43 +130,6 @@ def _run(x: Tensor, blocks: Sequence[_Block]) -> Tensor:
         return nchw(_FrozenBlocks.apply(image, blocks))
     out, _ = _forward(backends.primitives(image), image, blocks, keep_signs=False)
     return nchw(out)
-
-
-class _FrozenLinear(torch.autograd.Function):
-    """Tokens are the pixels of one row, and the layer a 1x1 convolution."""
-
-    @staticmethod
-    def forward(ctx: Context, x: Tensor, residual: Tensor | None, linear: nn.Linear) -> Tensor:
-        ctx.primitives = backends.primitives(x)
-        ctx.save_for_backward(weight := linear.weight[:, :, None, None])
-        epilogue = Epilogue(linear.bias, None if residual is None else _as_row(residual))
-        out = ctx.primitives.convolve(_as_row(x), weight, None, Geometry(), epilogue)
-        return out.view(*x.shape[:-1], -1).detach()
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        turned = ctx.saved_tensors[0].transpose(0, 1)
-        grad_x = ctx.primitives.convolve(_as_row(grad), turned, None, Geometry())
-        return (
-            grad_x.view(*grad.shape[:-1], -1),
-            grad if ctx.needs_input_grad[1] else None,
-            None,
-        )
-
-
-def _as_row(tokens: Tensor) -> Tensor:
-    return tokens.contiguous().view(1, 1, -1, tokens.shape[-1])
-
-
-def frozen_linear(x: Tensor, linear: nn.Linear, residual: Tensor | None = None) -> Tensor:
-    """residual + linear(x). Frozen weights on a CPU take the fast path, and others the library."""
-    terms = (x,) if residual is None else (x, residual)
-    plain = all(t.dtype == linear.weight.dtype == compute_dtype(t) for t in terms)
-    frozen = not needs_grad(linear.weight, linear.bias) and is_unmodified(linear, nn.Linear)
-    if not uses_reference() and plain and frozen and x.numel() and backends.multiplies_on_cpu(x):
-        return _FrozenLinear.apply(x, residual, linear)
-    return linear(x) if residual is None else residual + linear(x)
 
 
 def frozen_convolve(

@@ -36,7 +36,7 @@ class Axis(NamedTuple):
 
 
 class Band(NamedTuple):
-    """`Band` of csrc/cpu/direct.h."""
+    """`Band` of csrc/cpu/crossing.h."""
 
     taps: list[int]
     targets: list[int]

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from uffc_fast.kernels.problem import new_signs
 from uffc_fast.ops.backends import winograd
-from uffc_fast.ops.backends.cpu import batchnorm, direct, fourier, passes, tap_products, thin
+from uffc_fast.ops.backends.cpu import (
+    batchnorm,
+    choice,
+    direct,
+    fourier,
+    passes,
+    tap_products,
+    thin,
+)
 from uffc_fast.ops.backends.cpu.transforms import CpuTransforms
 from uffc_fast.ops.backends.protocol import PLAIN, ConvolutionGrads, Epilogue, Geometry, NormParams
 from uffc_fast.ops.backends.torch.convolution import AtenGeometry
@@ -21,12 +29,6 @@ Method = TypeVar("Method", bound=Callable[..., object])
 
 _CACHED_ELEMENTS = 1 << 19
 _WINOGRAD = winograd.Winograd(CpuTransforms())
-
-# From these, Winograd's products repay the transforms of the images, and those of the weights.
-_LEAST_CHANNELS = {torch.float32: 64, torch.bfloat16: 128}
-_LEAST_TILES = 24
-# With no more channels than the first and more pixels than the second, the library is quicker.
-_NARROW, _MANY_PIXELS = 32, 8192
 
 
 def _rows(argument: object, rows: slice) -> object:
@@ -57,43 +59,8 @@ def _a_few_images_at_a_time(method: Method) -> Method:
     return cast(Method, run)
 
 
-def _winograd_pays(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    """A quarter of the work in float32 beats all of it in bfloat16, unless the CPU has AMX."""
-    if x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():
-        return False
-    wide = min(x.shape[-1], len(weight)) >= _LEAST_CHANNELS[x.dtype]
-    return wide and len(winograd.tiles_of(x, geometry).every) >= _LEAST_TILES
-
-
-def _takes_winograd(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    if not (winograd.applies(weight, geometry) and passes.takes(x, len(weight), weight.dtype)):
-        return False
-    _, height, width, inputs = x.shape
-    fits = inputs <= weight.shape[1] and min(height, width) > geometry.reflection(weight)
-    return fits and _winograd_pays(x, weight, geometry)
-
-
-def _takes_direct(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    outputs, inputs = weight.shape[1::-1] if geometry.transposed else weight.shape[:2]
-    batch, height, width, channels = x.shape
-    fits = channels == inputs and batch > 0 and min(height, width) > geometry.reflection(weight)
-    is_stem = channels == 4 and geometry.dilation == 1 and not geometry.transposed
-    whole = outputs % passes.CHANNELS == 0 and (is_stem or channels % passes.CHANNELS == 0)
-    known = passes.multiplies(x.dtype) and weight.dtype in passes.TYPES
-    pays = max(inputs, outputs) > _NARROW or batch * height * width <= _MANY_PIXELS
-    return fits and whole and known and pays and not geometry.rolled
-
-
-def _is_7x7_at_an_end(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    """Whether a convolution is a stem or a head that `thin` can take."""
-    fewer, more = sorted(weight.shape[:2])
-    shaped = weight.shape[-1] == thin.SIDE and geometry == Geometry() and len(x) > 0
-    ends = fewer <= thin.MOST_CHANNELS and more > _NARROW and more % passes.CHANNELS == 0
-    return shaped and ends and passes.multiplies(x.dtype)
-
-
 class CpuPrimitives(TorchPrimitives):
-    """`TorchPrimitives`, with the FFTs blocked for the cache and faster wide convolutions."""
+    """`TorchPrimitives`, with the passes where they are built and gain."""
 
     _spectrum = _a_few_images_at_a_time(TorchPrimitives.spectrum)
     _image = _a_few_images_at_a_time(TorchPrimitives.image)
@@ -170,9 +137,9 @@ class CpuPrimitives(TorchPrimitives):
         geometry: Geometry,
         epilogue: Epilogue = PLAIN,
     ) -> Tensor:
-        if _takes_winograd(x, weight, geometry):
+        if choice.takes_winograd(x, weight, geometry):
             return _WINOGRAD.convolve(x, weight, position, geometry, epilogue)
-        if position is None and _takes_direct(x, weight, geometry):
+        if position is None and choice.takes_direct(x, weight, geometry):
             return direct.convolve(x, weight, geometry, epilogue)
         return super().convolve(x, weight, position, geometry, epilogue)
 
@@ -180,9 +147,9 @@ class CpuPrimitives(TorchPrimitives):
         self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
     ) -> tuple[Tensor, Tensor]:
         signs = new_signs(x, geometry.output_shape(x, weight))
-        if _takes_winograd(x, weight, geometry):
+        if choice.takes_winograd(x, weight, geometry):
             return _WINOGRAD.convolve(x, weight, None, geometry, epilogue, signs), signs
-        if _takes_direct(x, weight, geometry):
+        if choice.takes_direct(x, weight, geometry):
             return direct.convolve(x, weight, geometry, epilogue, signs), signs
         out = self.convolve(x, weight, None, geometry)
         if not passes.takes(out):
@@ -202,15 +169,19 @@ class CpuPrimitives(TorchPrimitives):
         more: Tensor | None = None,
     ) -> ConvolutionGrads:
         arguments = (x, weight, position, geometry, epilogue, input_grad, weight_grad)
-        if not geometry.zero_padded and passes.takes(grad) and _takes_winograd(x, weight, geometry):
+        if (
+            not geometry.zero_padded
+            and passes.takes(grad)
+            and choice.takes_winograd(x, weight, geometry)
+        ):
             return _WINOGRAD.convolve_backward(grad, *arguments, more)
         grad = joined(grad, more)
-        if position is None and passes.takes(x) and _takes_direct(x, weight, geometry):
+        if position is None and passes.takes(x) and choice.takes_direct(x, weight, geometry):
             return ConvolutionGrads(
                 direct.input_gradient(grad, x, weight, geometry, epilogue) if input_grad else None,
                 direct.weight_gradient(grad, x, weight, geometry) if weight_grad else None,
             )
-        if position is None and _is_7x7_at_an_end(x, weight, geometry):
+        if position is None and choice.is_7x7_at_an_end(x, weight, geometry):
             if len(weight) <= thin.MOST_CHANNELS:
                 return thin.head_backward(grad, x, weight, epilogue, input_grad, weight_grad)
             if not weight_grad:

@@ -1,4 +1,4 @@
-"""Winograd's transforms on a CPU. Its products are float32 whatever the image's type."""
+"""Winograd's way on a CPU. Its products are float32 whatever the image's type."""
 
 import functools
 import threading
