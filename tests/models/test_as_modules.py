@@ -14,6 +14,9 @@ import uffc_fast as uf
 from support import assert_all_close, error, picture, small_model
 from uffc_fast import ops
 from uffc_fast.export.whole import Whole
+from uffc_fast.models.blocks import FourierLayer
+from uffc_fast.models.discriminator import Discriminator
+from uffc_fast.models.mae import Layer
 from uffc_fast.ops import backends, reference
 
 LAYERS = nn.Conv2d | nn.ConvTranspose2d | nn.BatchNorm2d
@@ -75,6 +78,52 @@ def test_spectral_norm_trains_and_inpaints(wrap):
     with uf.use_backend("reference"):
         expected = uf.inpaint(model, image, HOLE)
     np.testing.assert_allclose(uf.inpaint(uf.Inpainter(model), image, HOLE), expected, atol=1e-5)
+
+
+def _with_an_input(kind):
+    if kind == "generator":
+        layer = small_model("tiny-lama").blocks[0].first
+        return layer, torch.randn(2, sum(layer.widths), 6, 6)
+    if kind == "transformer":
+        return Layer(32, 2, 64, 1e-6).requires_grad_(False), torch.randn(2, 5, 32)
+    return Discriminator(16), torch.randn(2, 3, 20, 20)
+
+
+def _outputs(network, x, backend):
+    with uf.use_backend(backend):
+        if isinstance(network, FourierLayer):
+            return torch.cat(
+                [part.value for part in network(*x.split(network.widths, dim=1))], dim=1
+            )
+        return network(x)[0]
+
+
+@pytest.mark.parametrize("kind", ["generator", "transformer", "discriminator"])
+@pytest.mark.parametrize("wrap", [nn.Sequential, nn.utils.parametrizations.spectral_norm])
+def test_a_wrapped_layer_is_called_exactly_once(kind, wrap):
+    network, x = _with_an_input(kind)
+    for parent in list(network.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.Conv2d | nn.Linear):
+                setattr(parent, name, wrap(child))
+    twin = copy.deepcopy(network)
+    assert error(_outputs(network, x, "torch"), _outputs(twin, x, "reference")) < 1e-5
+    assert_all_close(network.state_dict(), twin.state_dict(), 1e-5)  # each reading moves the norms
+
+
+def test_an_input_with_too_few_channels_is_refused_by_every_frozen_or_fused_layer():
+    x = torch.randn(2, 16, 8, 8)
+    stage = nn.Sequential(
+        nn.Conv2d(32, 16, 4, 2, 2), nn.BatchNorm2d(16, track_running_stats=False), nn.LeakyReLU()
+    )
+    block = ops.FrozenBlock([nn.Conv2d(32, 16, 1).requires_grad_(False)], is_residual=False)
+    for call in (
+        lambda: ops.conv_norm_leaky_relu(x, stage),
+        lambda: ops.frozen_blocks(x, [block]),
+        lambda: ops.frozen_linear(x.view(2, -1, 16), nn.Linear(32, 16).requires_grad_(False)),
+    ):
+        with pytest.raises(RuntimeError, match=r"channels|cannot be multiplied"):
+            call()
 
 
 def test_sync_batchnorm_runs_every_layer_and_saves(model, monkeypatch, tmp_path):

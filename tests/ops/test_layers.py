@@ -69,7 +69,7 @@ def test_a_pair_of_which_one_result_is_not_used(used):
             self.norm = torch.nn.BatchNorm2d(2)
 
         def forward(self, x):
-            total, rest = ops.pair_norm_relu(x, self.first, x, self.second, self.norm, None)
+            total, rest = ops.pair_norm_relu(x, self.first, x, self.second, self.norm, None, [2, 5])
             return (total.value, rest)[used]
 
     pair, x = Pair().double(), torch.randn(2, 3, 5, 6).double().requires_grad_()

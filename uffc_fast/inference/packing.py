@@ -4,7 +4,6 @@ import copy
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
 
 from uffc_fast.models.blocks import FourierLayer
 from uffc_fast.models.generator import Generator
@@ -24,7 +23,7 @@ def can_pack(model: Generator) -> bool:
         layers = [child for name, child in module.named_children() if name in _FOLDED]
         if not all(geometry_of(layer) or is_fusible_norm(layer) for layer in layers):
             return False
-        if not is_unmodified(module, type(module)) or is_parametrized(module):
+        if not is_unmodified(module, type(module)):
             return False
     return True
 

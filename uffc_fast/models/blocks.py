@@ -46,7 +46,7 @@ class FourierLayer(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        local, global_ = streams(config)
+        local, global_ = self.widths = streams(config)
         self.from_local = ReflectConv2d(local, local + global_, 3)  # to local and to global, as one
         self.global_to_local = ReflectConv2d(global_, local, 3)
         self.reduce = ConvNormRelu(global_, global_ // 2, 1)
@@ -65,7 +65,13 @@ class FourierLayer(nn.Module):
         """The new local and global streams, each plus its residual."""
         reduced = self.reduce(global_).value
         new_local, to_global = ops.pair_norm_relu(
-            local, self.from_local, global_, self.global_to_local, self.local_norm, local_residual
+            local,
+            self.from_local,
+            global_,
+            self.global_to_local,
+            self.local_norm,
+            local_residual,
+            self.widths,
         )
         mixed = _plus_input(self.unit, reduced)
         new_global = ops.conv_norm_relu(

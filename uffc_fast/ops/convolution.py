@@ -136,11 +136,12 @@ def geometry_of(conv: nn.Module) -> Geometry | None:
 
 def zero_padded_geometry_of(conv: nn.Conv2d) -> Geometry | None:
     """The same for a convolution that is padded with zeros, by half its reach."""
+    if not is_unmodified(conv, nn.Conv2d) or conv.groups != 1:
+        return None
     geometry = Geometry(dilation=conv.dilation[0], stride=conv.stride[0], zero_padded=True)
     square = all(down == across for down, across in (conv.kernel_size, conv.stride, conv.dilation))
     centred = conv.padding == (geometry.padding(conv.weight),) * 2 and conv.padding_mode == "zeros"
-    known = square and centred and conv.groups == 1 and is_unmodified(conv, nn.Conv2d)
-    return geometry if known else None
+    return geometry if square and centred else None
 
 
 def _fast_geometry(x: Tensor | Activation, conv: Convolution) -> Geometry | None:
@@ -236,11 +237,16 @@ def pair_norm_relu(
     other_conv: nn.Conv2d,
     norm: nn.BatchNorm2d | FoldedNorm,
     residual: Tensor | Activation | None,
+    widths: list[int],
 ) -> tuple[Activation, Tensor]:
-    """`conv_norm_relu` of `other`, plus the first channels of conv(x); and the rest of conv(x)."""
-    geometry, cut = _fast_geometry(x, conv), other_conv.out_channels
+    """conv(x) has two parts, of `widths` channels.
+
+    Returns:
+        `conv_norm_relu` of `other`, plus the first part; and the second part.
+    """
+    geometry = _fast_geometry(x, conv)
     if geometry is None or conv.bias is not None:
-        first, rest = convolve(x, conv).split([cut, conv.out_channels - cut], dim=1)
+        first, rest = convolve(x, conv).split(widths, dim=1)
     elif (
         isinstance(norm, FoldedNorm)
         and _fast_geometry(other, other_conv) == geometry
@@ -251,7 +257,7 @@ def pair_norm_relu(
         total, rest = backends.primitives(image).convolve_pair(*operands)
         return Activation(nchw(total)), nchw(rest)
     else:
-        first, rest = _without_bias(x, conv.weight, geometry, cut=cut)
+        first, rest = _without_bias(x, conv.weight, geometry, cut=widths[0])
     return conv_norm_relu(other, other_conv, norm, residual, plus=first), rest
 
 
@@ -259,7 +265,7 @@ def _with_separate_gradients(x: Tensor, conv: nn.Conv2d) -> Tensor:
     """The zero-padded `conv` without its bias. A backward pass computes only what it is asked."""
     x = x.to(compute_dtype(x))
     geometry = zero_padded_geometry_of(conv)
-    if geometry is None or not backends.multiplies_on_cpu(x):
+    if geometry is None or x.shape[1] != conv.in_channels or not backends.multiplies_on_cpu(x):
         return conv._conv_forward(x, conv.weight, None)
     image = nhwc(x)
     zeros = _PathToWeight.apply(conv.weight, image.detach(), geometry)

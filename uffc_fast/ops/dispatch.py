@@ -41,7 +41,7 @@ def uses_reference(compiler_fuses: bool = True) -> bool:
 
 
 def is_unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether calling `module` would run `kind`'s own forward, and no hook.
+    """Whether calling `module` would run `kind`'s own forward, and no hook or parametrisation.
 
     Only then may the fast path read its weights instead of calling it.
     """
@@ -53,7 +53,7 @@ def is_unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:
         or module._backward_hooks
         or nn.modules.module._has_any_global_hook()
     )
-    return not (replaced or hooked)
+    return not (replaced or hooked or "parametrizations" in module._modules)
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

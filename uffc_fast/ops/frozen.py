@@ -53,7 +53,7 @@ def _zero_padded(conv: nn.Conv2d) -> _Conv:
 
 
 def _is_fusible(conv: nn.Conv2d) -> bool:
-    return conv.out_channels % 8 == 0 and zero_padded_geometry_of(conv) is not None
+    return zero_padded_geometry_of(conv) is not None and conv.out_channels % 8 == 0
 
 
 def _forward(
@@ -147,7 +147,7 @@ def frozen_blocks(x: Tensor, blocks: Sequence[FrozenBlock]) -> Tensor:
     convs = [
         conv for block in blocks for conv in (*block.convs, block.shortcut) if conv is not None
     ]
-    if uses_reference() or not all(map(_is_fusible, convs)):
+    if uses_reference() or not all(map(_is_fusible, convs)) or x.shape[1] != convs[0].in_channels:
         for block in blocks:
             skip = x if block.is_residual else None
             if block.shortcut is not None:

@@ -33,11 +33,19 @@ def _as_row(tokens: Tensor) -> Tensor:
     return tokens.contiguous().view(1, 1, -1, tokens.shape[-1])
 
 
+def _suits(x: Tensor, linear: nn.Linear, residual: Tensor | None) -> bool:
+    if uses_reference() or not (backends.multiplies_on_cpu(x) and is_unmodified(linear, nn.Linear)):
+        return False
+    shapes = [(x, linear.in_features)]
+    if residual is not None:
+        shapes.append((residual, linear.out_features))
+    shaped = all(t.shape == (*x.shape[:-1], width) and t.numel() for t, width in shapes)
+    typed = all(t.dtype == linear.weight.dtype == compute_dtype(t) for t, _ in shapes)
+    return shaped and typed and not needs_grad(linear.weight, linear.bias)
+
+
 def frozen_linear(x: Tensor, linear: nn.Linear, residual: Tensor | None = None) -> Tensor:
     """residual + linear(x). Frozen weights on a CPU take the fast path, and others the library."""
-    terms = (x,) if residual is None else (x, residual)
-    plain = all(t.dtype == linear.weight.dtype == compute_dtype(t) for t in terms)
-    frozen = not needs_grad(linear.weight, linear.bias) and is_unmodified(linear, nn.Linear)
-    if not uses_reference() and plain and frozen and x.numel() and backends.multiplies_on_cpu(x):
+    if _suits(x, linear, residual):
         return _FrozenLinear.apply(x, residual, linear)
     return linear(x) if residual is None else residual + linear(x)
