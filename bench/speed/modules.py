@@ -42,6 +42,7 @@ from uffc_fast.models.priors import Priors
 from uffc_fast.ops import backends
 from uffc_fast.ops.backends.protocol import Epilogue, Geometry, NormParams
 from uffc_fast.ops.backends.torch.epilogue import pack_signs
+from uffc_fast.ops.constants import constant
 
 PRIMITIVES = (
     "spectrum_and_range",
@@ -49,6 +50,7 @@ PRIMITIVES = (
     "skip_clip_backward",
     "spectrum_and_skip_backward",
     "convolve",
+    "convolve_pair",
     "convolve_backward",
     "batch_norm_relu",
     "norm_relu_backward",
@@ -74,6 +76,10 @@ def _arguments(name: str, shape: Shape, channels: int, dtype: torch.dtype) -> tu
     convolution = (weight, _random(height, width // 2 + 1), Geometry(dilation=2, rolled=True))
     gain, bias, mean, var = _random(4, channels)
     pointwise = _random(channels, channels, 1, 1).to(dtype) / channels
+    to_both, to_first = (
+        constant(_random(outputs, 3, 3, channels, dtype=dtype).permute(0, 3, 1, 2) / 50)
+        for outputs in (2 * channels, channels)
+    )
     clear_of_the_kink = Epilogue(addend=8 * grad.sign() + grad, relu=True)
     norm = NormParams(weight=gain, bias=bias, mean=mean, var=var.abs() + 0.5, eps=1e-5)
     arguments: dict[str, tuple[Any, ...]] = {
@@ -82,6 +88,7 @@ def _arguments(name: str, shape: Shape, channels: int, dtype: torch.dtype) -> tu
         "skip_clip_backward": (grad, grad + x, logit, True),
         "spectrum_and_skip_backward": (y, grad, x, _random(batch, 2), logit),
         "convolve": (y, *convolution),
+        "convolve_pair": (x, to_both, grad, to_first, Geometry(), Epilogue(bias, relu=True)),
         "convolve_backward": (grad_y, y, *convolution, Epilogue(gate=y)),
         "batch_norm_relu": (x, norm.weight, norm.bias, norm.eps, grad),
         "norm_relu_backward": (grad, x, norm, True),
