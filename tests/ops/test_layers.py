@@ -54,10 +54,11 @@ def backward_operands(shape, outputs, kernel, geometry, dtype):
 def test_mending_the_border(monkeypatch, size, outputs, kernel, stride):
     monkeypatch.setattr(convolution, "_LARGE", 0)
     calls = spy(monkeypatch, CPU, "_by_mending_border")
+    backward = spy(monkeypatch, CPU, "_halving_backward")
     compare(
         ReflectConv2d(5, outputs, kernel, stride).double(), torch.randn(2, 5, *size).double(), 1e-12
     )
-    assert calls
+    assert calls and len(backward) == (stride == 2)
 
 
 @pytest.mark.parametrize("used", [0, 1])

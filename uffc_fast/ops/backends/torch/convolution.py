@@ -149,6 +149,37 @@ class LibraryConvolutions:
                 out.narrow(dim, end * pad, pad).copy_(mended.narrow(dim, end * pad, pad))
         return out
 
+    def _halving_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, epilogue: Epilogue
+    ) -> ConvolutionGrads:
+        """Both gradients of a 3x3 convolution at stride 2, with no padded copies.
+
+        They are those of zero padding, plus what the reflected top row and left column add.
+        """
+        kernel = _library_weight(weight, x, Geometry(stride=2), group=1)
+        grad_x, grad_kernel, _ = self.product_backward(
+            grad, x, kernel, AtenGeometry((2, 2), (1, 1)), True, True
+        )
+        assert grad_x is not None and grad_kernel is not None
+        grad_weight = grad_kernel.to(weight.dtype, memory_format=torch.channels_last)
+
+        def add_edge(dim: int, reflected: Tensor, zeros: tuple[int, int]) -> Tensor:
+            """Adds the share of the taps that read `reflected`, and returns its gradient."""
+            operands = (grad.narrow(dim, 0, 1), reflected, kernel.narrow(dim + 1, 0, 1))
+            found = LibraryConvolutions.product_backward(
+                self, *operands, AtenGeometry((2, 2), zeros), True, True
+            )
+            assert found.x is not None and found.weight is not None
+            grad_weight.narrow(dim + 1, 0, 1).add_(found.weight)
+            return found.x
+
+        top = add_edge(1, torch.cat((x[:, 1:2, 1:2], x[:, 1:2]), dim=2), zeros=(0, 0))
+        left = add_edge(2, x[:, :, 1:2].contiguous(), zeros=(1, 0))
+        left[:, 1].add_(top[:, :, 0])  # the corner
+        grad_x[:, 1:2].add_(top[:, :, 1:])
+        grad_x[:, :, 1:2].add_(left)
+        return ConvolutionGrads(self.finish(grad_x, epilogue), grad_weight)
+
     def convolve(
         self,
         x: Tensor,
@@ -198,6 +229,9 @@ class LibraryConvolutions:
         roll, pad = geometry.roll(x.shape[1]), geometry.reflection(weight)
         group = _grouping(weight, x, geometry)
         grad = padding.roll_rows(joined(grad, more), roll)
+        halves = geometry.stride == 2 and pad == 1 and position is None
+        if halves and input_grad and weight_grad and _is_worth_not_copying(x, weight, geometry):
+            return self._halving_backward(grad, x, weight, epilogue)
         batch, height, _, outputs = grad.shape
         grad_x, grad_kernel, _ = self.product_backward(
             grad.view(batch, height, -1, group * outputs),
