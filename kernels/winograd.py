@@ -459,6 +459,9 @@ def _overlapping() -> toom_cook.Matrix:
     return tuple(map(tuple, matrix.tolist()))
 
 
+_OVERLAPPING = _flat(_overlapping())
+
+
 def _launch(which: Kernel, programs: int, channels: int, **keywords: object) -> None:
     # One program must see all of a tile to find its peak.
     whole = which in (_from_image, _from_weight)
@@ -628,7 +631,7 @@ class TritonTransforms:
             weight_peak=sums.second_peaks,
             positions=tiles.batch * tiles.height * tiles.width,
             roll=tiles.roll,
-            MATRIX=_flat(_overlapping()),
+            MATRIX=_OVERLAPPING,
             **_grid_of(tiles),
             **arguments(epilogue),
         )

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.utils.parametrize import is_parametrized
 
 from uffc_fast.errors import BackendError
 from uffc_fast.ops import backends
@@ -53,7 +54,7 @@ def is_unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:
         or module._backward_hooks
         or nn.modules.module._has_any_global_hook()
     )
-    return not (replaced or hooked or "parametrizations" in module._modules)
+    return not (replaced or hooked or is_parametrized(module))
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

@@ -60,11 +60,6 @@ def _packed(weight: Tensor, like: Tensor, problem: Problem) -> Tensor:
     return derived(weight, (like.dtype, problem.tf32), pack) if is_a_copy else pack()
 
 
-def _stem(x: Tensor, weight: Tensor, epilogue: Epilogue, signs: Tensor | None) -> Tensor:
-    packed = derived(weight, x.dtype, lambda: stem.pack(weight, like=x))
-    return stem.stem_product(x, packed, epilogue, signs)
-
-
 def _processors(x: Tensor) -> int:
     if not x.is_cuda:
         return _EMULATED_PROCESSORS
@@ -255,35 +250,38 @@ class KernelPrimitives:
         geometry: Geometry,
         epilogue: Epilogue = PLAIN,
     ) -> Tensor:
-        if self._takes_winograd(x, weight, geometry):
-            return _WINOGRAD.convolve(x, weight, position, geometry, epilogue)
-        if self._takes_stem(x, weight, geometry):
-            return _stem(x, weight, epilogue, signs=None)
-        if (problem := self._problem(x, weight, geometry)) is None:
-            return _CUDNN.convolve(x, weight, position, geometry, epilogue)
-        packed = _packed(weight, x, problem)
-        if position is None:
-            return self._products.gather_product(x, packed, problem, epilogue)
-        return self._products.gather_product(
-            x, packed, problem, epilogue, position=position.contiguous(), weight=by_taps(weight)
-        )
+        return self._convolve(x, weight, position, geometry, epilogue, signs=None)
 
     @_on_its_device
     def convolve_with_signs(
         self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
     ) -> tuple[Tensor, Tensor]:
         signs = new_signs(x, geometry.output_shape(x, weight))
+        return self._convolve(x, weight, None, geometry, epilogue, signs), signs
+
+    def _convolve(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        position: Tensor | None,
+        geometry: Geometry,
+        epilogue: Epilogue,
+        signs: Tensor | None,
+    ) -> Tensor:
         if self._takes_winograd(x, weight, geometry):
-            out = _WINOGRAD.convolve(x, weight, None, geometry, epilogue, signs)
-        elif self._takes_stem(x, weight, geometry):
-            out = _stem(x, weight, epilogue, signs)
-        elif (problem := self._problem(x, weight, geometry)) is None:
-            out = _CUDNN.convolve(x, weight, None, geometry)
-            apply(out, epilogue, out=out, signs=signs)
-        else:
-            packed = _packed(weight, x, problem)
-            out = self._products.gather_product(x, packed, problem, epilogue, signs=signs)
-        return out, signs
+            return _WINOGRAD.convolve(x, weight, position, geometry, epilogue, signs)
+        if self._takes_stem(x, weight, geometry):
+            packed = derived(weight, x.dtype, lambda: stem.pack(weight, like=x))
+            return stem.stem_product(x, packed, epilogue, signs)
+        if (problem := self._problem(x, weight, geometry)) is None:
+            out = _CUDNN.convolve(x, weight, position, geometry)
+            return apply_(out, epilogue) if signs is None else apply(out, epilogue, out, signs)
+        packed = _packed(weight, x, problem)
+        if position is None:
+            return self._products.gather_product(x, packed, problem, epilogue, signs=signs)
+        return self._products.gather_product(
+            x, packed, problem, epilogue, position=position.contiguous(), weight=by_taps(weight)
+        )
 
     @_on_its_device
     def convolve_pair(

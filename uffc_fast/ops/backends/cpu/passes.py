@@ -40,8 +40,10 @@ def takes(x: Tensor, channels: int | None = None, dtype: torch.dtype | None = No
 
 def multiplies(dtype: torch.dtype) -> bool:
     """Whether the passes have the CPU's fastest product in `dtype`. Only the library has AMX's."""
-    if module() is None or dtype != torch.bfloat16:
-        return module() is not None and dtype == torch.float32
+    if module() is None or dtype not in TYPES:
+        return False
+    if dtype == torch.float32:
+        return True
     usable = module() is _built("AVX512") and torch.cpu._is_avx512_bf16_supported()
     return usable and not torch.cpu._is_amx_tile_supported()
 

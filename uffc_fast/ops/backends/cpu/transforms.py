@@ -151,14 +151,10 @@ class CpuTransforms:
         so_far: Tensor | None,
     ) -> Tensor:
         """Its sums are already transformed back, to float32 taps."""
-        module, addresses, (outputs, inputs, _, _) = (
-            passes.module(),
-            passes.Addresses(),
-            weight.shape,
-        )
+        module, addresses = passes.module(), passes.Addresses()
+        outputs, inputs, _, _ = weight.shape
         taps = gradients.new_empty(outputs, 9, inputs) if so_far is None else so_far
-        matrix = _WEIGHT_GRADIENT
-        each_filter = module.Run3(0, outputs, 3, 3, [(0, 1, 2)], [(0, 1, 2)], matrix)
+        each_filter = module.Run3(0, outputs, 3, 3, [(0, 1, 2)], [(0, 1, 2)], _WEIGHT_GRADIENT)
         to = addresses.destination(taps, Epilogue(addend=so_far))
         module.multiply_into(
             _points(gradients.mT),
