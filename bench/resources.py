@@ -27,7 +27,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 import uffc_fast as uf
-from uffc_fast.kernels import winograd
+from uffc_fast.kernels import tables, winograd
 from uffc_fast.models.units import FourierUnit
 from uffc_fast.ops import backends
 from uffc_fast.ops.backends import availability, counts
@@ -151,8 +151,9 @@ def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int
         FourierUnit(192),
     ):
         x = torch.zeros(batch, 192, height, width, dtype=dtype, requires_grad=True)
-        with _by_winograd(False):
-            unit.plus_input(x).sum().backward()
+        for longest in (0, tables.LONGEST_SIDE):
+            with _by_winograd(False), mock.patch.object(tables, "LONGEST_SIDE", longest):
+                unit.plus_input(x).sum().backward()
     x = torch.zeros(batch, height, width, 128, dtype=dtype)
     weight, bias = torch.zeros(128, 128, 3, 3, dtype=dtype), torch.zeros(128, dtype=dtype)
     kernels = backends.primitives(x, "triton")

@@ -33,6 +33,11 @@ _PRODUCTS: dict[str, Callable[[Tensor, Tensor, Tensor], int]] = {
 }
 
 
+def _by_table(planes: Tensor | None = None, table: Tensor | None = None, **_: Any) -> int:
+    """The FLOPs of a Fourier pass that multiplies, from its keywords."""
+    return 0 if planes is None or table is None else 2 * planes.numel() * table[:, 0].numel()
+
+
 class Recorder(TorchDispatchMode):
     """While it is in force, `rows` gathers every launch with the part that it belongs to."""
 
@@ -65,9 +70,9 @@ class Recorder(TorchDispatchMode):
         self.add(found)
         return result
 
-    def kernel(self, name: str, *arguments: object) -> None:
+    def kernel(self, name: str, *arguments: object, flops: int = 0) -> None:
         self._kernels.append((name, len(self.rows)))
-        self.add([Launches(traffic(arguments))])
+        self.add([Launches(traffic(arguments), flops=flops)])
 
     def multiplying(self, name: str, product: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """`product`, whose multiplying kernel is given the arithmetic."""
@@ -123,7 +128,7 @@ def _kernels_noted(recorder: Recorder) -> Iterator[None]:
 
     def run(kernel: Any, *args: object, grid: Any, **kwargs: object) -> None:
         if callable(grid) or all(grid):  # an empty grid only compiles
-            recorder.kernel(kernel.fn.__name__, args, kwargs)
+            recorder.kernel(kernel.fn.__name__, args, kwargs, flops=_by_table(**kwargs))
 
     extension = _Extension(recorder)
     patches: list[contextlib.AbstractContextManager[Any]] = [

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import TypeVar, cast
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -29,10 +29,20 @@ from uffc_fast.ops.constants import derived, is_constant
 from uffc_fast.ops.tensors import allows_tf32, by_taps, from_taps, joined
 
 Function = TypeVar("Function", bound=Callable[..., object])
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
-LIBRARY = "library"  # in place of a tiling: cuDNN multiplies, and only the passes are ours
+LIBRARY = "library"  # in place of a tiling: cuDNN or cuFFT runs, and only the passes are ours
 WINOGRAD = "winograd"  # likewise: cuBLAS multiplies, between our transforms
 HALF_SUMS = "half-sums"  # likewise: Triton's products of float16 are summed in float16
+_FOURIER = (
+    "spectrum",
+    "image",
+    "spectrum_and_range",
+    "skip_clip",
+    "skip_clip_backward",
+    "spectrum_and_skip_backward",
+)
 _STEM_TILING = TILINGS[0]  # the variant that has the stem's one kernel
 _FAST_HALF_SUMS = (86, 89, 120)  # the GeForce architectures, on which that doubles the rate
 _LEAST_CHANNELS, _LEAST_POSITIONS = 128, 1024  # below which Winograd's way is not even tried
@@ -49,6 +59,17 @@ def _on_its_device(function: Function) -> Function:
             return function(*args, **kwargs)
 
     return cast(Function, guarded)
+
+
+def _fourier_method(
+    function: Callable[Concatenate[bool, Parameters], Result],
+) -> Callable[Concatenate["KernelPrimitives", Parameters], Result]:
+    def method(
+        self: "KernelPrimitives", /, *args: Parameters.args, **kwargs: Parameters.kwargs
+    ) -> Result:
+        return function(self._transforms_by_tables, *args, **kwargs)
+
+    return _on_its_device(method)
 
 
 def _packed(weight: Tensor, like: Tensor, problem: Problem) -> Tensor:
@@ -118,11 +139,11 @@ class KernelPrimitives:
             take it. With None the counts choose between the tiles, and Winograd's way.
     """
 
-    spectrum = staticmethod(_on_its_device(fourier.spectrum))
-    image = staticmethod(_on_its_device(fourier.image))
-    spectrum_and_range = staticmethod(_on_its_device(fourier.spectrum_and_range))
-    skip_clip_backward = staticmethod(_on_its_device(fourier.skip_clip_backward))
-    spectrum_and_skip_backward = staticmethod(_on_its_device(fourier.spectrum_and_skip_backward))
+    spectrum = _fourier_method(fourier.spectrum)
+    image = _fourier_method(fourier.image)
+    spectrum_and_range = _fourier_method(fourier.spectrum_and_range)
+    skip_clip_backward = _fourier_method(fourier.skip_clip_backward)
+    spectrum_and_skip_backward = _fourier_method(fourier.spectrum_and_skip_backward)
     norm_relu = staticmethod(_on_its_device(batchnorm.forward))
     norm_relu_backward = staticmethod(_on_its_device(batchnorm.backward))
 
@@ -131,6 +152,7 @@ class KernelPrimitives:
     ) -> None:
         self._tiling = tiling
         self._capability = capability
+        self._transforms_by_tables = capability >= 80 and tiling != LIBRARY
         self._products: Products = ExtensionProducts(extension) if extension else TritonProducts()
         self._product_types = {torch.bfloat16, torch.float16, torch.float32}
         if capability < 80:  # its tensor cores take only float16, and Triton does not use them
@@ -142,6 +164,8 @@ class KernelPrimitives:
 
     def has_kernel(self, call: Call) -> bool:
         """Whether this variant is one to try for `call`. Only products differ between tilings."""
+        if call.name in _FOURIER and self._tiling == LIBRARY:
+            return self._capability >= 80 and call.first.dtype == torch.bfloat16
         if call.convolution is None:
             return self._tiling is None
         if (
@@ -238,7 +262,15 @@ class KernelPrimitives:
         residual: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         return fourier.skip_clip(
-            y, x, ranges, logit, scale, keep_delta, residual, margin=CLIP_MARGIN
+            self._transforms_by_tables,
+            y,
+            x,
+            ranges,
+            logit,
+            scale,
+            keep_delta,
+            residual,
+            margin=CLIP_MARGIN,
         )
 
     @_on_its_device
