@@ -174,6 +174,9 @@ def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int
         kernels.convolve_backward(
             x, x, weights[0], None, Geometry(), Epilogue(addend=x), more=global_
         )
+        four_taps, padded = torch.zeros(512, 512, 4, 4), Geometry(zero_padded=True)
+        judged = kernels.convolve(widest, four_taps, None, padded)
+        kernels.convolve_backward(judged, widest, four_taps, None, padded)
     picture, stem = x[..., :4].contiguous(), torch.zeros(64, 4, 7, 7, dtype=dtype)
     kernels.convolve_with_signs(picture, stem, Geometry(), Epilogue(bias[:64], relu=True))
     capability = availability.capability(x.device)

@@ -1,8 +1,7 @@
-"""The matrices and the tiles of Winograd's F(4x4, 3x3) (Lavin and Gray, CVPR 2016).
+"""The matrices and the tiles of Winograd's convolutions (Lavin and Gray, CVPR 2016).
 
-A tile of 6x6 inputs gives 4x4 outputs by 36 multiplications, where the direct way takes 144. Each
-matrix below is applied along both axes of a tile. The rows of those that lead into a product have
-an absolute sum of 1, so that no transformed value is larger than the largest that went in.
+With 3x3 taps, a tile of 6x6 inputs gives 4x4 outputs by 36 multiplications, where the direct way
+takes 144. With 4x4 taps it gives 3x3 outputs, at the same saving.
 """
 
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 
 Matrix = tuple[tuple[float, ...], ...]
 
-SIDE, OUTPUTS = 6, 4  # of a tile
+SIDE = 6  # of a tile
 # With infinity. In float16 these have a third of the error of the textbook's 0, ±1 and ±2.
 _POINTS = np.array([0, 0.7, -0.7, 1.5, -1.5])
 
@@ -31,24 +30,38 @@ def _exact(matrix: np.ndarray) -> Matrix:
     return tuple(tuple(float(x) if abs(x) > 1e-12 else 0.0 for x in row) for row in matrix)
 
 
-_input, _input_sums = _normalised(np.linalg.inv(_powers(SIDE)).T)
-_weight, _weight_sums = _normalised(_powers(3))
-_output = _powers(OUTPUTS).T * _input_sums * _weight_sums
-_gradient, _gradient_sums = _normalised(_output.T)
+class Form(NamedTuple):
+    """The matrices for one size of kernel. Each is applied along both axes of a tile.
 
-INPUT = _exact(_input)  # [6, 6]
-WEIGHT = _exact(_weight)  # [6, 3]
-OUTPUT = _exact(_output)  # [4, 6]
-GRADIENT = _exact(_gradient)  # [6, 4]
-INPUT_GRADIENT = _exact(_input.T * _gradient_sums)  # [6, 6]
-WEIGHT_GRADIENT = _exact(_weight.T * _gradient_sums)  # [3, 6]
+    The rows of those that lead into a product have an absolute sum of 1, so that no transformed
+    value is larger than the largest that went in.
+    """
+
+    input: Matrix  # [6, 6]
+    weight: Matrix  # [6, taps]
+    output: Matrix  # [outputs, 6]
+    gradient: Matrix  # [6, outputs]
+    input_gradient: Matrix  # [6, 6]
+    weight_gradient: Matrix  # [taps, 6]
+
+
+def _form(taps: int) -> Form:
+    inputs, input_sums = _normalised(np.linalg.inv(_powers(SIDE)).T)
+    weight, weight_sums = _normalised(_powers(taps))
+    output = _powers(SIDE + 1 - taps).T * input_sums * weight_sums
+    gradient, gradient_sums = _normalised(output.T)
+    adjoints = (inputs.T * gradient_sums, weight.T * gradient_sums)
+    return Form(*map(_exact, (inputs, weight, output, gradient, *adjoints)))
+
+
+FORMS = {taps: _form(taps) for taps in (3, 4)}  # by the side of the kernel
 
 
 class Tiles(NamedTuple):
-    """How a batch is cut. A dilated convolution is a plain one on each of the interleaved grids.
+    """How a batch of outputs is cut. A dilated convolution is a plain one on interleaved grids.
 
-    Along an axis, in rolled order, tile t starts at t // d * 4d + t % d, for the dilation d, and
-    its outputs are d apart. Tiles are numbered by image, then row, then column.
+    Along an axis, in rolled order, tile t starts at t // d * nd + t % d, for the dilation d, and
+    its n outputs are d apart. Tiles are numbered by image, then row, then column.
     """
 
     batch: int
@@ -57,10 +70,22 @@ class Tiles(NamedTuple):
     dilation: int
     roll: int  # rows
     zero_padded: bool  # or else reflected
+    taps: int  # along each axis of the kernel
+    margin: int  # how many of them read before their output
+
+    @property
+    def outputs(self) -> int:
+        """Along each axis of a tile."""
+        return SIDE + 1 - self.taps
+
+    @property
+    def form(self) -> Form:
+        """The matrices that transform them."""
+        return FORMS[self.taps]
 
     def along(self, size: int) -> int:
         """How many tiles an axis of that `size` has."""
-        blocks, rest = divmod(size, OUTPUTS * self.dilation)
+        blocks, rest = divmod(size, self.outputs * self.dilation)
         return blocks * self.dilation + min(rest, self.dilation)
 
     @property

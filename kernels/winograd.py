@@ -111,16 +111,19 @@ def _noted_peak(tile: tl.tuple, peaks: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _start(t: tl.tensor, DILATION: tl.constexpr) -> tl.tensor:
+def _start(t: tl.tensor, DILATION: tl.constexpr, OUTPUTS: tl.constexpr = 4) -> tl.tensor:
     """The first output of tile `t` along an axis."""
-    return t // DILATION * (4 * DILATION) + t % DILATION
+    return t // DILATION * (OUTPUTS * DILATION) + t % DILATION
 
 
 @device_function
-def _locate(tile: tl.tensor, down: int, across: int, DILATION: tl.constexpr) -> tuple:
+def _locate(
+    tile: tl.tensor, down: int, across: int, DILATION: tl.constexpr, OUTPUTS: tl.constexpr = 4
+) -> tuple:
     """A tile's image, and the row and the column of its first output."""
     image = (tile // across // down).to(tl.int64)
-    return image, _start(tile // across % down, DILATION), _start(tile % across, DILATION)
+    top = _start(tile // across % down, DILATION, OUTPUTS)
+    return image, top, _start(tile % across, DILATION, OUTPUTS)
 
 
 @device_function
@@ -168,13 +171,15 @@ def _from_image(
     across: int,
     MATRIX: tl.constexpr,
     SIDE: tl.constexpr,
+    MARGIN: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     DILATION: tl.constexpr,
     REFLECTED: tl.constexpr,
     OWN: tl.constexpr,
     C: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
-    """Transform SIDE x SIDE pixels round each tile: 6 of an input, or 4 of a gradient.
+    """Transform SIDE x SIDE pixels round each tile: 6 of an input, or OUTPUTS of a gradient.
 
     `x` has the first OWN channels, and `more` any others.
 
@@ -182,8 +187,7 @@ def _from_image(
     and `matched` is the highest of them and the peak of all `x`. A sum over tiles needs one scale
     for all its terms, so each tile is scaled down as far as its gradient was scaled up.
     """
-    MARGIN: tl.constexpr = (SIDE - 4) // 2
-    image, top, left = _locate(first_tile + tl.program_id(0), down, across, DILATION)
+    image, top, left = _locate(first_tile + tl.program_id(0), down, across, DILATION, OUTPUTS)
     c = _channels(BC)
     tile = ()
     for i in tl.static_range(SIDE):
@@ -214,15 +218,16 @@ def _from_weight(
     peaks: tl.tensor,
     EACH_FILTER: tl.constexpr,
     MATRIX: tl.constexpr,
+    TAPS: tl.constexpr,
     PITCH: tl.constexpr,
     C: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
     n, k = tl.program_id(0), _channels(BC)
     taps = ()
-    for tap in tl.static_range(9):
-        taps += (tl.load(weight + (n * 9 + tap) * PITCH + k, k < C, other=0.0).to(tl.float32),)
-    points = _both_axes(MATRIX, 6, 3, taps)
+    for tap in tl.static_range(TAPS * TAPS):
+        taps += (load_float32(weight + (n * TAPS * TAPS + tap) * PITCH + k, k < C),)
+    points = _both_axes(MATRIX, 6, TAPS, taps)
     scale = 1 / (_noted_peak(taps, peaks) if EACH_FILTER else _peak(peaks))
     _store_points(out + n * C + k, _stride(tl.num_programs(0), C), k < C, points, scale)
 
@@ -234,17 +239,18 @@ def _to_weight(
     first_peak: tl.tensor,
     second_peak: tl.tensor,
     MATRIX: tl.constexpr,
+    TAPS: tl.constexpr,
     PITCH: tl.constexpr,
     C: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
     n, k = tl.program_id(0), _channels(BC)
     points = _load_points(sums + n * C + k, _stride(tl.num_programs(0), C), k < C)
-    taps = _both_axes(MATRIX, 3, 6, points)
+    taps = _both_axes(MATRIX, TAPS, 6, points)
     scale = _peak(first_peak) / _OPERAND_PEAK * (_peak(second_peak) / _MATCHED_PEAK)
-    for tap in tl.static_range(9):
+    for tap in tl.static_range(TAPS * TAPS):
         v = (taps[tap] * scale).to(out.dtype.element_ty)
-        tl.store(out + (n * 9 + tap) * PITCH + k, v, k < C)
+        tl.store(out + (n * TAPS * TAPS + tap) * PITCH + k, v, k < C)
 
 
 @kernel
@@ -267,20 +273,22 @@ def _to_image(
     down: int,
     across: int,
     MATRIX: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     DILATION: tl.constexpr,
     ADDEND_PITCH: tl.constexpr,
     RELU: tl.constexpr,
     C: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
-    image, top, left = _locate(first_tile + tl.program_id(0), down, across, DILATION)
+    image, top, left = _locate(first_tile + tl.program_id(0), down, across, DILATION, OUTPUTS)
     c = _channels(BC)
     first = sums + tl.program_id(0).to(tl.int64) * C + c
-    pixels = _both_axes(MATRIX, 4, 6, _load_points(first, _stride(tl.num_programs(0), C), c < C))
+    points = _load_points(first, _stride(tl.num_programs(0), C), c < C)
+    pixels = _both_axes(MATRIX, OUTPUTS, 6, points)
     scale = _peak(filter_peaks + tl.minimum(c, C - 1)) / _OPERAND_PEAK
     scale *= tl.load(peaks + tl.program_id(0))
-    for pixel in tl.static_range(16):
-        row, column = top + pixel // 4 * DILATION, left + pixel % 4 * DILATION
+    for pixel in tl.static_range(OUTPUTS * OUTPUTS):
+        row, column = top + pixel // OUTPUTS * DILATION, left + pixel % OUTPUTS * DILATION
         exists = (row < height) & (column < width)
         in_image = (unrolled(row, height, roll) * width + column).to(tl.int64)
         v = pixels[pixel] * scale
@@ -406,7 +414,7 @@ def _to_input_gradient(
     C: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
-    """Add up the overlapping tiles of an input's gradient. A program writes 4x4 pixels of it."""
+    """Add up the overlapping tiles of an input's gradient, for 3x3 taps. A program writes 4x4."""
     image, top, left = _locate(tl.program_id(0), down, across, DILATION)
     zero = tl.zeros((1, BC), tl.float32)
     lines = ()
@@ -452,7 +460,7 @@ def _overlapping() -> toom_cook.Matrix:
     The middle four get their neighbours' shares. A tile's first pixel, which is the last output of
     the tile before, depends on its first point alone. Likewise its last.
     """
-    own, matrix = np.array(toom_cook.INPUT_GRADIENT), np.zeros((7, 12))
+    own, matrix = np.array(toom_cook.FORMS[3].input_gradient), np.zeros((7, 12))
     matrix[:6, :6] = own
     matrix[1, 6], matrix[4, 7] = own[5, 5], own[0, 0]
     matrix[6, 7:] = own[2, :5]
@@ -481,7 +489,7 @@ def _grid_of(tiles: Tiles) -> dict[str, int]:
 
 
 def _problem(tiles: Tiles) -> Problem:
-    batch, height, width, dilation, roll, zero_padded = tiles
+    batch, height, width, dilation, roll, zero_padded, *_ = tiles
     return Problem(batch, height, width, roll, dilation, zero_padded)
 
 
@@ -515,8 +523,10 @@ def _transformed(
         roll=tiles.roll,
         MATRIX=_flat(matrix),
         SIDE=side,
+        MARGIN=tiles.margin if side == toom_cook.SIDE else 0,
+        OUTPUTS=tiles.outputs,
         REFLECTED=side == toom_cook.SIDE and not tiles.zero_padded,
-        **_grid_of(tiles),
+        **_grid_of(tiles) | {"height": x.shape[1], "width": x.shape[2]},
     )
     return Scaled(out, peaks)
 
@@ -540,10 +550,14 @@ class TritonTransforms:
         return self.filters(weight, like.shape[-1], adjoint)
 
     @staticmethod
-    def filters(weight: Tensor, inputs: int, adjoint: bool) -> Scaled:
-        """Each filter has its own peak, but for the `adjoint`, whose sum runs over them."""
+    def filters(weight: Tensor, inputs: int, adjoint: bool, turned: bool = False) -> Scaled:
+        """Each filter has its own peak, but for the `adjoint`, whose sum runs over them.
+
+        With `turned` the taps are taken in the opposite order.
+        """
         taps = weight.permute(0, 2, 3, 1).contiguous()
-        outputs, _, _, pitch = taps.shape
+        outputs, side, _, pitch = taps.shape
+        matrix = tuple(row[::-1] if turned else row for row in toom_cook.FORMS[side].weight)
         out = taps.new_empty(36, outputs, inputs, dtype=torch.float16)
         peaks = _peak_of(taps) if adjoint else taps.new_empty(outputs, dtype=torch.float32)
         _launch(
@@ -554,16 +568,17 @@ class TritonTransforms:
             out=out,
             peaks=peaks,
             EACH_FILTER=not adjoint,
-            MATRIX=_flat(toom_cook.WEIGHT),
+            MATRIX=_flat(matrix),
+            TAPS=side,
             PITCH=pitch,
         )
         return Scaled(out, peaks)
 
     def inputs(self, x: Tensor, tiles: Tiles, run: range, more: Tensor | None = None) -> Scaled:
-        return _transformed(x, tiles, run, toom_cook.INPUT, more=more)
+        return _transformed(x, tiles, run, tiles.form.input, more=more)
 
     def gradients(self, grad: Tensor, more: Tensor | None, tiles: Tiles, run: range) -> Scaled:
-        return _transformed(grad, tiles, run, toom_cook.GRADIENT, more=more)
+        return _transformed(grad, tiles, run, tiles.form.gradient, more=more)
 
     def multiply(self, rows: Scaled, weights: Scaled, adjoint: bool) -> Sums:
         points = _product(rows.points, weights.points if adjoint else weights.points.mT)
@@ -579,7 +594,7 @@ class TritonTransforms:
         so_far: Sums | None,
     ) -> Sums:
         highest = (gradients.peaks.amax(), _peak_of(x))
-        inputs = _transformed(x, tiles, run, toom_cook.INPUT, gradients.peaks, matched=highest)
+        inputs = _transformed(x, tiles, run, tiles.form.input, gradients.peaks, matched=highest)
         return Sums(_product(gradients.points.mT, inputs.points, widely=True), *highest)
 
     def outputs(
@@ -601,11 +616,12 @@ class TritonTransforms:
             signs=signs,
             shared=shared,
             peaks=sums.first_peaks,
-            filter_peaks=sums.second_peaks,
+            filter_peaks=sums.second_peaks.expand(out.shape[-1]).contiguous(),
             first_tile=run.start,
             positions=tiles.batch * tiles.height * tiles.width,
             roll=tiles.roll,
-            MATRIX=_flat(toom_cook.OUTPUT),
+            MATRIX=_flat(tiles.form.output),
+            OUTPUTS=tiles.outputs,
             maxnreg=168,  # left to itself, ptxas spills to stay at 96
             **_grid_of(tiles),
             **arguments(epilogue),
@@ -639,7 +655,8 @@ class TritonTransforms:
 
     def weight_gradient(self, sums: Sums, weight: Tensor) -> Tensor:
         _, outputs, inputs = sums.points.shape
-        out = weight.new_empty(outputs, 9, weight.shape[1])
+        side = weight.shape[-1]
+        out = weight.new_empty(outputs, side**2, weight.shape[1])
         _launch(
             _to_weight,
             programs=outputs,
@@ -648,7 +665,8 @@ class TritonTransforms:
             out=out,
             first_peak=sums.first_peaks,
             second_peak=sums.second_peaks,
-            MATRIX=_flat(toom_cook.WEIGHT_GRADIENT),
+            MATRIX=_flat(toom_cook.FORMS[side].weight_gradient),
+            TAPS=side,
             PITCH=out.shape[-1],
         )
         return out

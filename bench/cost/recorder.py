@@ -126,7 +126,7 @@ def _kernels_noted(recorder: Recorder) -> Iterator[None]:
     from uffc_fast.kernels.extension import ExtensionProducts
     from uffc_fast.kernels.products import TritonProducts
 
-    def run(kernel: Any, *args: object, grid: Any, **kwargs: object) -> None:
+    def run(kernel: Any, *args: object, grid: Any, **kwargs: Any) -> None:
         if callable(grid) or all(grid):  # an empty grid only compiles
             recorder.kernel(kernel.fn.__name__, args, kwargs, flops=_by_table(**kwargs))
 

@@ -48,14 +48,14 @@ def assert_as_good_as_stock(kernels, name, *args):
         assert error(ours, true) <= max(1.5 * error(stock, true), 1e-5)
 
 
-def test_the_matrices_make_a_convolution_and_its_gradients():
-    rng = np.random.default_rng(0)
-    x, taps, grad = (rng.normal(size=n) for n in (6, 3, 4))
-    inputs, weights = toom_cook.INPUT @ x, toom_cook.WEIGHT @ taps
-    gradients = toom_cook.GRADIENT @ grad
-    assert np.allclose(toom_cook.OUTPUT @ (inputs * weights), np.correlate(x, taps))
-    assert np.allclose(toom_cook.INPUT_GRADIENT @ (gradients * weights), np.convolve(grad, taps))
-    assert np.allclose(toom_cook.WEIGHT_GRADIENT @ (gradients * inputs), np.correlate(x, grad))
+@pytest.mark.parametrize("side", toom_cook.FORMS)
+def test_the_matrices_make_a_convolution_and_its_gradients(side):
+    rng, form = np.random.default_rng(0), toom_cook.FORMS[side]
+    x, taps, grad = (rng.normal(size=n) for n in (6, side, 7 - side))
+    inputs, weights, gradients = form.input @ x, form.weight @ taps, form.gradient @ grad
+    assert np.allclose(form.output @ (inputs * weights), np.correlate(x, taps))
+    assert np.allclose(form.input_gradient @ (gradients * weights), np.convolve(grad, taps))
+    assert np.allclose(form.weight_gradient @ (gradients * inputs), np.correlate(x, grad))
 
 
 CASES = [  # batch, height, width, inputs, outputs, position map, geometry
@@ -80,6 +80,26 @@ def test_forward_and_both_gradients(kernels, case):
     assert_as_good_as_stock(
         kernels, "convolve_backward", grad, x, weight, position, geometry, backward
     )
+
+
+@only_triton
+@pytest.mark.parametrize(
+    ("shape", "side", "dilation"),
+    [((2, 1, 2, 8), 4, 1), ((1, 5, 7, 8), 4, 1), ((1, 4, 9, 8), 3, 4)]
+    + [((16, 17, 17, 512), 4, 1)] * GPU,
+)
+def test_zero_padding_and_the_discriminators_four_taps(kernels, monkeypatch, shape, side, dilation):
+    monkeypatch.setattr(kernel_primitives, "_CUDNN", None)
+    geometry, inputs = Geometry(dilation, zero_padded=True), shape[-1]
+    x, weight = (
+        fenced(*shape, dtype=BF16),
+        fenced(inputs - 2, side, side, inputs).permute(0, 3, 1, 2),
+    )
+    grad = fenced(*geometry.output_shape(x, weight), dtype=BF16)
+    assert_as_good_as_stock(kernels, "convolve", x, weight, None, geometry)
+    for wanted in [(True, True), (True, False), (False, True)]:
+        backward = (grad, x, weight, None, geometry, Epilogue(addend=x), *wanted)
+        assert_as_good_as_stock(kernels, "convolve_backward", *backward)
 
 
 @only_triton

@@ -102,13 +102,25 @@ class _PathToWeight(torch.autograd.Function):
         ctx.primitives, ctx.geometry = backends.primitives(x), geometry
         ctx.save_for_backward(x, weight)
         shape = geometry.output_shape(x, weight)
-        return x.new_zeros(shape[-1]).expand(shape)
+        return x.new_zeros(()).expand(shape)
 
     @staticmethod
     @first_order
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         operands = (grad.contiguous(), *ctx.saved_tensors, None, ctx.geometry)
         return ctx.primitives.convolve_backward(*operands, input_grad=False).weight, None, None
+
+
+class _WithPath(torch.autograd.Function):
+    """`out` plus the zeros of a `_PathToWeight`, with no pass for the sum."""
+
+    @staticmethod
+    def forward(ctx: Context, out: Tensor, zeros: Tensor) -> Tensor:
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad
 
 
 def _doubles_the_size(conv: nn.ConvTranspose2d) -> bool:
@@ -265,12 +277,14 @@ def _with_separate_gradients(x: Tensor, conv: nn.Conv2d) -> Tensor:
     """The zero-padded `conv` without its bias. A backward pass computes only what it is asked."""
     x = x.to(compute_dtype(x))
     geometry = zero_padded_geometry_of(conv)
-    if geometry is None or x.shape[1] != conv.in_channels or not backends.multiplies_on_cpu(x):
+    suits_winograd = x.dtype == torch.bfloat16 and conv.stride == (1, 1)
+    may_gain = suits_winograd or backends.multiplies_on_cpu(x)
+    if geometry is None or x.shape[1] != conv.in_channels or not may_gain:
         return conv._conv_forward(x, conv.weight, None)
     image = nhwc(x)
     zeros = _PathToWeight.apply(conv.weight, image.detach(), geometry)
-    _, out = _Convolve.apply(image, conv.weight.detach(), zeros, geometry, None, None)
-    return nchw(out)
+    _, out = _Convolve.apply(image, conv.weight.detach(), None, geometry, None, None)
+    return nchw(_WithPath.apply(out, zeros))
 
 
 def conv_norm_leaky_relu(x: Tensor, stage: nn.Sequential) -> Tensor:

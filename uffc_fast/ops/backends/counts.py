@@ -13,18 +13,19 @@ _LAUNCH = 800_000  # bytes that take as long as a launch
 
 
 def favour_winograd(x: Tensor, weight: Tensor, geometry: Geometry, capability: int) -> bool:
-    """Whether a 3x3 convolution in half precision should be faster in Winograd's way."""
+    """Whether a convolution in half precision should be faster in Winograd's way."""
     balance = _BALANCE.get(capability, _BALANCE_OF_OTHERS)
 
     def launch(values: int, products: int = 0) -> float:
         return max(2 * values, 2 * products / balance) + _LAUNCH
 
-    pixels, points = x.shape[:-1].numel(), 36 * len(winograd.tiles_of(x, geometry).every)
+    pixels, points = x.shape[:-1].numel(), 36 * len(winograd.tiles_of(x, weight, geometry).every)
     inputs, outputs = x.shape[-1], len(weight)
     pairs = inputs * outputs
-    direct = launch(pixels * (inputs + outputs) + 9 * pairs, products=9 * pixels * pairs)
+    weights = pairs * weight.shape[-1] ** 2
+    direct = launch(pixels * (inputs + outputs) + weights, products=pixels * weights)
     transforms = launch((pixels + points) * inputs) + launch((pixels + points) * outputs)
     if not is_constant(weight):
-        transforms += launch(9 * pairs) + launch((9 + 36) * pairs)
+        transforms += launch(weights) + launch(weights + 36 * pairs)
     products = launch(points * (inputs + outputs) + 36 * pairs, products=points * pairs)
     return transforms + products < direct

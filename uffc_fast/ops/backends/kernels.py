@@ -13,9 +13,10 @@ from uffc_fast.kernels.epilogue import apply, apply_
 from uffc_fast.kernels.extension import ExtensionProducts
 from uffc_fast.kernels.problem import TILINGS, Problem, Products, new_signs
 from uffc_fast.kernels.products import TritonProducts
-from uffc_fast.kernels.winograd import MOST_CHANNELS, MOST_DILATION, Scaled, TritonTransforms
-from uffc_fast.ops.backends import counts, winograd
+from uffc_fast.kernels.winograd import MOST_CHANNELS
+from uffc_fast.ops.backends import counts
 from uffc_fast.ops.backends.call import Call
+from uffc_fast.ops.backends.card_winograd import CardWinograd
 from uffc_fast.ops.backends.protocol import (
     CLIP_MARGIN,
     PLAIN,
@@ -96,37 +97,7 @@ class _RoundTheLibrary(LibraryConvolutions):
 
 
 _CUDNN = _RoundTheLibrary()
-_TRANSFORMS = TritonTransforms()
-_WINOGRAD = winograd.Winograd(_TRANSFORMS)
-
-
-def _pair_among_the_points(
-    x: Tensor,
-    weight: Tensor,
-    other: Tensor,
-    other_weight: Tensor,
-    geometry: Geometry,
-    epilogue: Epilogue,
-) -> tuple[Tensor, Tensor]:
-    """`convolve_pair` for constant weights. One product takes both images, and so their sum."""
-    shared, tiles = len(other_weight), winograd.tiles_of(x, geometry)
-
-    def transform() -> list[Scaled]:
-        parts = (torch.cat((weight[:shared], other_weight), dim=1), weight[shared:])
-        return [_TRANSFORMS.filters(part, part.shape[1], adjoint=False) for part in parts]
-
-    for_both, for_x = derived(weight, id(other_weight), transform)
-    total, rest = (x.new_empty(*x.shape[:-1], count) for count in (shared, len(weight) - shared))
-    for run in winograd.runs(tiles, _TRANSFORMS.forward_run):
-        both = _TRANSFORMS.inputs(x, tiles, run, more=other)
-        of_x = both._replace(points=both.points[..., : x.shape[-1]])
-        for rows, filters, finish, out in (
-            (both, for_both, epilogue, total),
-            (of_x, for_x, PLAIN, rest),
-        ):
-            sums = _TRANSFORMS.multiply(rows, filters, adjoint=False)
-            _TRANSFORMS.outputs(sums, tiles, run, None, finish, out, signs=None)
-    return total, rest
+_WINOGRAD = CardWinograd()
 
 
 class KernelPrimitives:
@@ -207,7 +178,7 @@ class KernelPrimitives:
         So float16 takes it only for inference, where by default a guard compares it with float32.
         """
         bearable = x.dtype == torch.bfloat16 or (x.dtype == torch.float16 and is_constant(weight))
-        if not (bearable and winograd.applies(weight, geometry)):
+        if not (bearable and _WINOGRAD.applies(weight, geometry)):
             return False
         narrower, wider = sorted((x.shape[-1], len(weight)))
         if narrower < _LEAST_CHANNELS or wider > MOST_CHANNELS:
@@ -329,7 +300,7 @@ class KernelPrimitives:
         both = ((x, weight), (other, other_weight))
         suit = all(is_constant(w) and self._takes_winograd(image, w, geometry) for image, w in both)
         if suit and x.shape[-1] + other.shape[-1] <= MOST_CHANNELS:
-            return _pair_among_the_points(*arguments)
+            return _WINOGRAD.convolve_pair(*arguments)
         return pair_in_turn(self.convolve, *arguments)
 
     @_on_its_device
@@ -346,8 +317,8 @@ class KernelPrimitives:
         more: Tensor | None = None,
     ) -> ConvolutionGrads:
         arguments = (x, weight, position, geometry, epilogue, input_grad, weight_grad)
-        reflected = not geometry.zero_padded and geometry.dilation <= MOST_DILATION
-        if reflected and x.dtype == torch.bfloat16 and self._takes_winograd(x, weight, geometry):
+        bearable = x.dtype == torch.bfloat16 and _WINOGRAD.has_gradients(geometry)
+        if bearable and self._takes_winograd(x, weight, geometry):
             return _WINOGRAD.convolve_backward(grad, *arguments, more)
         grad = joined(grad, more)
         if (problem := self._problem(x, weight, geometry, backward=True)) is None:

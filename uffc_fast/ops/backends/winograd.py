@@ -99,11 +99,12 @@ def applies(weight: Tensor, geometry: Geometry) -> bool:
     return weight.shape[2:] == (3, 3) and geometry.stride == 1 and not geometry.transposed
 
 
-def tiles_of(x: Tensor, geometry: Geometry) -> Tiles:
-    """How the image `x` is cut."""
-    batch, height, width, _ = x.shape
+def tiles_of(x: Tensor, weight: Tensor, geometry: Geometry) -> Tiles:
+    """How the convolution of the image `x` is cut."""
+    batch, height, width, _ = geometry.output_shape(x, weight)
+    roll, taps = geometry.roll(height), weight.shape[-1]
     return Tiles(
-        batch, height, width, geometry.dilation, geometry.roll(height), geometry.zero_padded
+        batch, height, width, geometry.dilation, roll, geometry.zero_padded, taps, margin=taps // 2
     )
 
 
@@ -137,7 +138,7 @@ class Winograd(Generic[Operand, Weights, Sums, WeightSums]):
         signs: Tensor | None = None,
     ) -> Tensor:
         """`Primitives.convolve`. Any `signs` are filled with the result's sign bits."""
-        transforms, tiles = self._transforms, tiles_of(x, geometry)
+        transforms, tiles = self._transforms, tiles_of(x, weight, geometry)
         weights = self._weights(weight, like=x, adjoint=False)
         shared = None if position is None else transforms.map_term(position, by_taps(weight), tiles)
         out = x.new_empty(tiles.batch, tiles.height, tiles.width, len(weight))
@@ -160,7 +161,7 @@ class Winograd(Generic[Operand, Weights, Sums, WeightSums]):
         more: Tensor | None,
     ) -> ConvolutionGrads:
         """`Primitives.convolve_backward` with reflect padding, from one transform of `grad`."""
-        transforms, tiles = self._transforms, tiles_of(x, geometry)
+        transforms, tiles = self._transforms, tiles_of(x, weight, geometry)
         weights = self._weights(weight, like=x, adjoint=True) if input_grad else None
         grad_x = products = None
         for run in runs(tiles, transforms.backward_run):

@@ -19,7 +19,7 @@ def _winograd_pays(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     if x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():
         return False
     wide = min(x.shape[-1], len(weight)) >= _LEAST_CHANNELS[x.dtype]
-    return wide and len(winograd.tiles_of(x, geometry).every) >= _LEAST_TILES
+    return wide and len(winograd.tiles_of(x, weight, geometry).every) >= _LEAST_TILES
 
 
 def takes_winograd(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:

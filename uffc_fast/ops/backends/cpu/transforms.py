@@ -17,15 +17,16 @@ from uffc_fast.ops.backends.torch.padding import reflect, roll_rows
 
 _CACHE_LINE = 16  # elements
 # The passes take every matrix as it leads to the points, and apply these three transposed.
+_FORM = toom_cook.FORMS[3]
 _OUTPUT, _INPUT_GRADIENT, _WEIGHT_GRADIENT = (
     tuple(zip(*matrix, strict=True))
-    for matrix in (toom_cook.OUTPUT, toom_cook.INPUT_GRADIENT, toom_cook.WEIGHT_GRADIENT)
+    for matrix in (_FORM.output, _FORM.input_gradient, _FORM.weight_gradient)
 )
 
 
 def _covered(tiles: Tiles, side: int) -> tuple[list[list[int]], ...]:
     """The rows and the columns of each tile of `side`: 6 inputs, or 4 outputs. -1 is none."""
-    step, margin = tiles.dilation, (side - toom_cook.OUTPUTS) // 2
+    step, margin = tiles.dilation, (side - tiles.outputs) // 2
     reach = 0 if tiles.zero_padded else margin * step
 
     def axis(size: int, roll: int) -> list[list[int]]:
@@ -106,7 +107,7 @@ class _Product(NamedTuple):
     def write(self, output: object, addresses: passes.Addresses) -> None:
         weight, channels = self.filters
         module = passes.module()
-        filters = module.Filters(addresses.weights(weight, self.adjoint), toom_cook.WEIGHT)
+        filters = module.Filters(addresses.weights(weight, self.adjoint), _FORM.weight)
         module.multiply_into(_points(self.rows), filters, channels, output, torch.get_num_threads())
 
 
@@ -131,12 +132,10 @@ class CpuTransforms:
         return _Filters(weight, channels=like.shape[-1] if adjoint else len(weight))
 
     def inputs(self, x: Tensor, tiles: Tiles, run: range) -> Tensor:
-        return _transformed([x], tiles, run, toom_cook.INPUT)
+        return _transformed([x], tiles, run, _FORM.input)
 
     def gradients(self, grad: Tensor, more: Tensor | None, tiles: Tiles, run: range) -> Tensor:
-        return _transformed(
-            [grad] if more is None else [grad, more], tiles, run, toom_cook.GRADIENT
-        )
+        return _transformed([grad] if more is None else [grad, more], tiles, run, _FORM.gradient)
 
     def multiply(self, rows: Tensor, weights: _Filters, adjoint: bool) -> _Product:
         return _Product(rows, weights, adjoint)
@@ -158,7 +157,7 @@ class CpuTransforms:
         to = addresses.destination(taps, Epilogue(addend=so_far))
         module.multiply_into(
             _points(gradients.mT),
-            _tiled(x, tiles, run, toom_cook.INPUT, addresses),
+            _tiled(x, tiles, run, _FORM.input, addresses),
             x.shape[-1],
             module.TiledOutput3(each_filter, addresses.image(None), to),
             torch.get_num_threads(),
