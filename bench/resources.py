@@ -21,6 +21,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
@@ -28,6 +29,7 @@ from triton.compiler import CompiledKernel
 
 import uffc_fast as uf
 from uffc_fast.kernels import tables, winograd
+from uffc_fast.kernels.problem import TILINGS
 from uffc_fast.models.units import FourierUnit
 from uffc_fast.ops import backends
 from uffc_fast.ops.backends import availability, counts
@@ -122,6 +124,7 @@ def compiling(architecture: int) -> Iterator[dict[str, CompiledKernel]]:
         mock.patch.object(availability, "why_unavailable", return_value=None),
         mock.patch.object(availability, "capability", return_value=architecture),
         mock.patch.object(torch, "bmm", _shapes_only(torch.bmm)),
+        mock.patch.object(F, "linear", _shapes_only(F.linear)),
         mock.patch.object(library, "product", _shapes_only(library.product)),
         mock.patch.object(library, "product_backward", _shapes_only(library.product_backward)),
         uf.use_backend("triton"),
@@ -156,7 +159,7 @@ def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int
                 unit.plus_input(x).sum().backward()
     x = torch.zeros(batch, height, width, 128, dtype=dtype)
     weight, bias = torch.zeros(128, 128, 3, 3, dtype=dtype), torch.zeros(128, dtype=dtype)
-    kernels = backends.primitives(x, "triton")
+    kernels, capability = backends.primitives(x, "triton"), availability.capability(x.device)
     with _by_winograd(False):
         _fullest_epilogues(x, weight, bias)
     with _by_winograd(True):
@@ -177,9 +180,18 @@ def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int
         four_taps, padded = torch.zeros(512, 512, 4, 4), Geometry(zero_padded=True)
         judged = kernels.convolve(widest, four_taps, None, padded)
         kernels.convolve_backward(judged, widest, four_taps, None, padded)
+    tokens, dense = (
+        torch.zeros(batch * height * width, 768, dtype=dtype),
+        torch.zeros(768, 768, dtype=dtype),
+    )
+    for tiling in TILINGS:
+        tiled = kernel_primitives.KernelPrimitives(None, capability, tiling)
+        tiled.linear(tokens, dense, dense[0], residual=tokens)
+        tiled.linear_gelu(tokens, dense, dense[0], keep_input=True)
+        tiled.linear_backward(tokens, dense, gelu_input=tokens)
+        tiled.linear_backward(tokens, dense.repeat(3, 1), None, more=[tokens, tokens])
     picture, stem = x[..., :4].contiguous(), torch.zeros(64, 4, 7, 7, dtype=dtype)
     kernels.convolve_with_signs(picture, stem, Geometry(), Epilogue(bias[:64], relu=True))
-    capability = availability.capability(x.device)
     half_sums = kernel_primitives.KernelPrimitives(None, capability, kernel_primitives.HALF_SUMS)
     half_sums.convolve(x.half(), weight.half(), None, Geometry())
     strided = Geometry(stride=2)

@@ -217,7 +217,7 @@ def _weight_product(
     tl.store(partials + at, total, (n < N)[:, None] & (k < K)[None, :])
 
 
-class _Tiles(NamedTuple):
+class Tiles(NamedTuple):
     """The launch's keywords of these names."""
 
     BM: int
@@ -226,7 +226,7 @@ class _Tiles(NamedTuple):
     num_warps: int
     num_stages: int
 
-    def fitted(self, outputs: int, inputs: int) -> _Tiles:
+    def fitted(self, outputs: int, inputs: int) -> Tiles:
         """Narrower where there are fewer channels, or where half of a last tile would be empty."""
         if outputs > self.BN == 128 and 0 < outputs % 128 <= 64:
             return self._replace(BN=64, num_warps=self.num_warps // 2).fitted(outputs, inputs)
@@ -234,15 +234,16 @@ class _Tiles(NamedTuple):
 
     @property
     def of_output(self) -> tuple[int, int]:
+        """The positions and the channels of one tile of results."""
         return self.BM, self.BN
 
 
-def _tilings(dtype: torch.dtype, tf32: bool, outputs: int, inputs: int) -> dict[str, _Tiles]:
+def _tilings(dtype: torch.dtype, tf32: bool, outputs: int, inputs: int) -> dict[str, Tiles]:
     """All stay within the 99 KB of shared memory that sm_86 gives a block."""
-    large = _Tiles(BM=128, BN=128, BK=64, num_warps=8, num_stages=3)
-    small = _Tiles(BM=64, BN=64, BK=64, num_warps=4, num_stages=4)
+    large = Tiles(BM=128, BN=128, BK=64, num_warps=8, num_stages=3)
+    small = Tiles(BM=64, BN=64, BK=64, num_warps=4, num_stages=4)
     if dtype == torch.float32:
-        small = _Tiles(BM=64, BN=64, BK=32 if tf32 else 16, num_warps=4, num_stages=3)
+        small = Tiles(BM=64, BN=64, BK=32 if tf32 else 16, num_warps=4, num_stages=3)
         large = small._replace(BM=128, num_warps=8)
     return {"large": large.fitted(outputs, inputs), "small": small.fitted(outputs, inputs)}
 
@@ -261,6 +262,12 @@ class TritonProducts:
         large, small = _tilings(dtype, problem.tf32, outputs, inputs).values()
         is_large = problem.takes_large_tiles(outputs, large.of_output, small.of_output)
         return "large" if is_large else "small"
+
+    @classmethod
+    def tiles(cls, problem: Problem, dtype: torch.dtype, outputs: int, inputs: int) -> Tiles:
+        """Those of `best_tiling`."""
+        tilings = _tilings(dtype, problem.tf32, outputs, inputs)
+        return tilings[cls.best_tiling(problem, dtype, outputs, inputs)]
 
     def gather_product(
         self,
@@ -292,7 +299,7 @@ class TritonProducts:
             **arguments(epilogue),
         }
 
-        def launch(tiles: _Tiles, count: int) -> None:
+        def launch(tiles: Tiles, count: int) -> None:
             _gather_product[(count,)](
                 x=x,
                 packed=packed,
@@ -319,7 +326,7 @@ class TritonProducts:
     def weight_product(self, grad: Tensor, x: Tensor, problem: Problem) -> Tensor:
         outputs, inputs = grad.shape[-1], x.shape[-1]
         side, run = (64, 32) if x.dtype == torch.float32 else (128, 64)
-        tiles = _Tiles(BM=run, BN=side, BK=side, num_warps=8, num_stages=3).fitted(outputs, inputs)
+        tiles = Tiles(BM=run, BN=side, BK=side, num_warps=8, num_stages=3).fitted(outputs, inputs)
         programs = problem.taps * triton.cdiv(outputs, tiles.BN) * triton.cdiv(inputs, tiles.BK)
         splits = problem.splits(programs)
         partials = x.new_empty(splits, outputs, problem.taps, inputs, dtype=torch.float32)

@@ -2,7 +2,7 @@
 
 It knows nothing of the primitives, so a new kernel is counted with no change here. A kernel's
 traffic is every tensor that it is passed, so a Triton kernel that both reads and writes one should
-take it as two arguments. Only a kernel that multiplies needs a line, in `_PRODUCTS`.
+take it as two arguments. Only a kernel that multiplies needs a line, in `_PRODUCTS` or `_flops`.
 """
 
 import contextlib
@@ -33,9 +33,12 @@ _PRODUCTS: dict[str, Callable[[Tensor, Tensor, Tensor], int]] = {
 }
 
 
-def _by_table(planes: Tensor | None = None, table: Tensor | None = None, **_: Any) -> int:
-    """The FLOPs of a Fourier pass that multiplies, from its keywords."""
-    return 0 if planes is None or table is None else 2 * planes.numel() * table[:, 0].numel()
+def _flops(name: str, keywords: dict[str, Any]) -> int:
+    """Of the Triton kernels whose keywords say how much they multiply; otherwise 0."""
+    if name == "_linear_product":
+        return 2 * keywords["tokens"] * keywords["weight"].numel()
+    table = keywords.get("table")  # of a Fourier pass
+    return 0 if table is None else 2 * keywords["planes"].numel() * table[:, 0].numel()
 
 
 class Recorder(TorchDispatchMode):
@@ -71,7 +74,8 @@ class Recorder(TorchDispatchMode):
         return result
 
     def kernel(self, name: str, *arguments: object, flops: int = 0) -> None:
-        self._kernels.append((name, len(self.rows)))
+        if not flops:
+            self._kernels.append((name, len(self.rows)))
         self.add([Launches(traffic(arguments), flops=flops)])
 
     def multiplying(self, name: str, product: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -128,7 +132,8 @@ def _kernels_noted(recorder: Recorder) -> Iterator[None]:
 
     def run(kernel: Any, *args: object, grid: Any, **kwargs: Any) -> None:
         if callable(grid) or all(grid):  # an empty grid only compiles
-            recorder.kernel(kernel.fn.__name__, args, kwargs, flops=_by_table(**kwargs))
+            name = kernel.fn.__name__
+            recorder.kernel(name, args, kwargs, flops=_flops(name, kwargs))
 
     extension = _Extension(recorder)
     patches: list[contextlib.AbstractContextManager[Any]] = [

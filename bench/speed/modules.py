@@ -52,6 +52,9 @@ PRIMITIVES = (
     "convolve",
     "convolve_pair",
     "convolve_backward",
+    "linear",
+    "linear_gelu",
+    "linear_backward",
     "batch_norm_relu",
     "norm_relu_backward",
     "convolve_with_signs",
@@ -76,6 +79,7 @@ def _arguments(name: str, shape: Shape, channels: int, dtype: torch.dtype) -> tu
     convolution = (weight, _random(height, width // 2 + 1), Geometry(dilation=2, rolled=True))
     gain, bias, mean, var = _random(4, channels)
     pointwise = _random(channels, channels, 1, 1).to(dtype) / channels
+    tokens, other_tokens, dense = x.flatten(0, 2), grad.flatten(0, 2), pointwise[:, :, 0, 0]
     to_both, to_first = (
         constant(_random(outputs, 3, 3, channels, dtype=dtype).permute(0, 3, 1, 2) / 50)
         for outputs in (2 * channels, channels)
@@ -90,6 +94,9 @@ def _arguments(name: str, shape: Shape, channels: int, dtype: torch.dtype) -> tu
         "convolve": (y, *convolution),
         "convolve_pair": (x, to_both, grad, to_first, Geometry(), Epilogue(bias, relu=True)),
         "convolve_backward": (grad_y, y, *convolution, Epilogue(gate=y)),
+        "linear": (tokens, dense, bias.to(dtype), other_tokens),
+        "linear_gelu": (tokens, dense, bias.to(dtype), True),
+        "linear_backward": (tokens, dense, other_tokens),
         "batch_norm_relu": (x, norm.weight, norm.bias, norm.eps, grad),
         "norm_relu_backward": (grad, x, norm, True),
         "convolve_with_signs": (x, pointwise, Geometry(), clear_of_the_kink),

@@ -36,6 +36,8 @@ def fenced(*shape, dtype=F32):
 def widened(arg):
     if isinstance(arg, NormParams | Epilogue):
         return type(arg)(*map(widened, arg))
+    if isinstance(arg, list):
+        return list(map(widened, arg))
     if isinstance(arg, torch.Tensor):
         return arg.cpu().double() if arg.is_floating_point() else arg.cpu()
     return torch.float64 if isinstance(arg, torch.dtype) else arg
@@ -149,6 +151,24 @@ def test_the_stem(backend, monkeypatch, size, outputs, dtype):
     out = check(backend, "convolve", TOLERANCE[dtype], x, weight, None, Geometry(), epilogue)
     again, signs = kernels.convolve_with_signs(x, weight, Geometry(), epilogue)
     assert torch.equal(again, out) and torch.equal(TORCH.gate(grad, signs), grad * (out > 0))
+
+
+@only_triton
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs", "dtype"),
+    [(1, 5, 3, BF16), (70, 72, 136, F16), (1200, 16, 256, BF16), (9, 8, 8, F32)]
+    + [(4112, 768, 3072, BF16), (257, 2048, 512, F16)] * GPU,
+)
+def test_linear_layers(backend, tokens, inputs, outputs, dtype):
+    x, residual = fenced(tokens, inputs, dtype=dtype), fenced(tokens, outputs, dtype=dtype)
+    weight = fenced(outputs, inputs, dtype=dtype).div_(inputs**0.5)
+    bias, tolerance = fenced(outputs, dtype=dtype), TOLERANCE[dtype]
+    check(backend, "linear", tolerance, x, weight, bias, residual)
+    check(backend, "linear_gelu", tolerance, x, weight, bias, True)
+    check(backend, "linear_gelu", tolerance, x, weight, None, False)
+    check(backend, "linear_backward", tolerance, residual, weight, x)
+    stacked, more = fenced(3 * inputs, outputs, dtype=dtype), [x.flip(0), x.flip(1)]
+    check(backend, "linear_backward", tolerance, x, stacked, None, more)
 
 
 def test_tf32_rounds_to_nearest(backend, monkeypatch):

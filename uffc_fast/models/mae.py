@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uffc_fast.ops import frozen_linear
+from uffc_fast.ops import frozen_linear, frozen_linear_parts
 from uffc_fast.settings import check_ranges
 
 SIDE = 256
@@ -90,15 +90,13 @@ class Layer(nn.Module):
 
     def split_heads(self, x: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [B, heads, tokens, width / heads]."""
-        qkv = frozen_linear(self.attention_norm(x), self.qkv).unflatten(2, (3, self.heads, -1))
-        # Parted before they are turned, so that their gradients are stacked as they must lie.
-        return tuple(part.transpose(1, 2) for part in qkv.unbind(2))
+        qkv = frozen_linear_parts(self.attention_norm(x), self.qkv, parts=3)
+        return tuple(part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in qkv)
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         """The rest of the layer, from its input `x` and the heads' outputs."""
         x = frozen_linear(attended.transpose(1, 2).flatten(2), self.project, residual=x)
-        hidden = F.gelu(frozen_linear(self.mlp_norm(x), self.expand))
-        return frozen_linear(hidden, self.reduce, residual=x)
+        return frozen_linear(self.mlp_norm(x), self.expand, self.reduce, residual=x)
 
     def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
         q, k, v = self.split_heads(x)

@@ -11,7 +11,7 @@ from uffc_fast.ops.frozen import (
     frozen_chain,
     frozen_convolve,
 )
-from uffc_fast.ops.linear import frozen_linear
+from uffc_fast.ops.linear import frozen_linear, frozen_linear_parts
 from uffc_fast.ops.penalty import penalised_convolve
 from uffc_fast.ops.recompute import recomputed
 from uffc_fast.ops.reference import UnitWeights
@@ -30,6 +30,7 @@ __all__ = [
     "frozen_chain",
     "frozen_convolve",
     "frozen_linear",
+    "frozen_linear_parts",
     "norm_relu",
     "pair_norm_relu",
     "penalised_convolve",

@@ -1,51 +1,88 @@
-"""A frozen linear layer, which on a CPU takes the convolutions' products."""
+"""Frozen linear layers, with the GELU between them and the residual after them folded in."""
+
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uffc_fast.ops import backends
-from uffc_fast.ops.backends.protocol import Epilogue, Geometry
 from uffc_fast.ops.dispatch import Context, first_order, is_unmodified, needs_grad, uses_reference
 from uffc_fast.ops.tensors import compute_dtype
 
 
+def _as_matrix(tokens: Tensor) -> Tensor:
+    return tokens.contiguous().view(-1, tokens.shape[-1])
+
+
 class _FrozenLinear(torch.autograd.Function):
-    """Tokens are the pixels of one row, and the layer a 1x1 convolution."""
+    """The result comes in equal `parts`, so that their gradients need not be joined."""
 
     @staticmethod
-    def forward(ctx: Context, x: Tensor, residual: Tensor | None, linear: nn.Linear) -> Tensor:
-        ctx.primitives = backends.primitives(x)
-        ctx.save_for_backward(weight := linear.weight[:, :, None, None])
-        epilogue = Epilogue(linear.bias, None if residual is None else _as_row(residual))
-        out = ctx.primitives.convolve(_as_row(x), weight, None, Geometry(), epilogue)
-        return out.view(*x.shape[:-1], -1).detach()
+    def forward(
+        ctx: Context,
+        x: Tensor,
+        residual: Tensor | None,
+        layers: Sequence[nn.Linear],
+        parts: int,
+        for_backward: bool,
+    ) -> tuple[Tensor, ...]:
+        ctx.primitives = primitives = backends.primitives(x)
+        *early, last = layers
+        hidden, gelu_inputs = _as_matrix(x), []
+        for layer in early:
+            hidden, kept = primitives.linear_gelu(hidden, layer.weight, layer.bias, for_backward)
+            gelu_inputs.append(kept)
+        residual = None if residual is None else _as_matrix(residual)
+        out = primitives.linear(hidden, last.weight, last.bias, residual)
+        ctx.save_for_backward(*(layer.weight for layer in layers), None, *gelu_inputs)
+        return tuple(part.detach() for part in out.view(*x.shape[:-1], -1).chunk(parts, -1))
 
     @staticmethod
     @first_order
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        turned = ctx.saved_tensors[0].transpose(0, 1)
-        grad_x = ctx.primitives.convolve(_as_row(grad), turned, None, Geometry())
-        grad_residual = grad if ctx.needs_input_grad[1] else None
-        return grad_x.view(*grad.shape[:-1], -1), grad_residual, None
+    def backward(ctx: Context, *of_parts: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        weights, gelu_inputs = saved[: len(saved) // 2], saved[len(saved) // 2 :]
+        grad, *more = map(_as_matrix, of_parts)
+        for weight, gelu_input in zip(weights[::-1], gelu_inputs[::-1], strict=True):
+            grad, more = ctx.primitives.linear_backward(grad, weight, gelu_input, more), []
+        grad_residual = of_parts[0] if ctx.needs_input_grad[1] else None
+        return grad.view(*of_parts[0].shape[:-1], -1), grad_residual, None, None, None
 
 
-def _as_row(tokens: Tensor) -> Tensor:
-    return tokens.contiguous().view(1, 1, -1, tokens.shape[-1])
-
-
-def _suits(x: Tensor, linear: nn.Linear, residual: Tensor | None) -> bool:
-    if uses_reference() or not (backends.multiplies_on_cpu(x) and is_unmodified(linear, nn.Linear)):
+def _suits(x: Tensor, layers: Sequence[nn.Linear], residual: Tensor | None) -> bool:
+    """It is false for whatever the layers themselves would refuse."""
+    if uses_reference() or not all(is_unmodified(layer, nn.Linear) for layer in layers):
         return False
-    shapes = [(x, linear.in_features)]
-    if residual is not None:
-        shapes.append((residual, linear.out_features))
-    shaped = all(t.shape == (*x.shape[:-1], width) and t.numel() for t, width in shapes)
-    typed = all(t.dtype == linear.weight.dtype == compute_dtype(t) for t, _ in shapes)
-    return shaped and typed and not needs_grad(linear.weight, linear.bias)
+    width, dtype = x.shape[-1], compute_dtype(x)
+    for layer in layers:
+        weights = [t for t in (layer.weight, layer.bias) if t is not None]
+        alike = all((t.dtype, t.device) == (dtype, x.device) for t in weights)
+        if not alike or layer.weight.shape[1] != width or needs_grad(*weights):
+            return False
+        width = len(layer.weight)
+    if residual is not None and (residual.shape, residual.dtype) != ((*x.shape[:-1], width), dtype):
+        return False
+    return x.dtype == dtype and x.numel() > 0
 
 
-def frozen_linear(x: Tensor, linear: nn.Linear, residual: Tensor | None = None) -> Tensor:
-    """residual + linear(x). Frozen weights on a CPU take the fast path, and others the library."""
-    if _suits(x, linear, residual):
-        return _FrozenLinear.apply(x, residual, linear)
-    return linear(x) if residual is None else residual + linear(x)
+def frozen_linear(x: Tensor, *layers: nn.Linear, residual: Tensor | None = None) -> Tensor:
+    """`x` through `layers`, with a GELU between each two, plus any `residual`.
+
+    Frozen weights take the fast path, and others the library.
+    """
+    if _suits(x, layers, residual):
+        (out,) = _FrozenLinear.apply(x, residual, layers, 1, needs_grad(x, residual))
+        return out
+    first, *others = layers
+    x = first(x)
+    for layer in others:
+        x = layer(F.gelu(x))
+    return x if residual is None else residual + x
+
+
+def frozen_linear_parts(x: Tensor, layer: nn.Linear, parts: int) -> tuple[Tensor, ...]:
+    """`frozen_linear` of one `layer`, whose outputs make that many equal `parts`."""
+    if _suits(x, [layer], None):
+        return _FrozenLinear.apply(x, None, [layer], parts, needs_grad(x))
+    return layer(x).unflatten(-1, (parts, -1)).unbind(-2)

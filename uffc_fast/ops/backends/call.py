@@ -50,6 +50,11 @@ class Call:
         return self.arguments["x"], self.arguments["weight"], self.arguments["geometry"]
 
     @property
+    def is_linear(self) -> bool:
+        """Whether it is a linear layer's product."""
+        return self.name.startswith("linear")
+
+    @property
     def is_backward(self) -> bool:
         """Whether it computes gradients."""
         return self.name.endswith("_backward")
@@ -59,6 +64,8 @@ class Call:
         size_class = self.first.numel().bit_length() // 2
         channels = self.first.shape[-1]
         kind: list[Hashable] = [self.name, size_class, allows_tf32(self.first), channels]
+        if self.is_linear:
+            kind.append(tuple(self.arguments["weight"].shape))
         epilogue = self.arguments.get("epilogue", ())
         for argument in (*self.arguments.values(), *epilogue):
             if isinstance(argument, Tensor):

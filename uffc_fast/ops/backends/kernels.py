@@ -1,14 +1,14 @@
 """The primitives on the Triton kernels, with the convolutions' products from Triton or CUDA."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from uffc_fast.kernels import batchnorm, fourier, operands, reflection, stem
+from uffc_fast.kernels import batchnorm, fourier, linear, operands, reflection, stem
 from uffc_fast.kernels.epilogue import apply, apply_
 from uffc_fast.kernels.extension import ExtensionProducts
 from uffc_fast.kernels.problem import TILINGS, Problem, Products, new_signs
@@ -25,6 +25,7 @@ from uffc_fast.ops.backends.protocol import (
     Geometry,
     NormParams,
 )
+from uffc_fast.ops.backends.torch import TORCH
 from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions, pair_in_turn
 from uffc_fast.ops.constants import derived, is_constant
 from uffc_fast.ops.tensors import allows_tf32, by_taps, from_taps, joined
@@ -135,6 +136,9 @@ class KernelPrimitives:
 
     def has_kernel(self, call: Call) -> bool:
         """Whether this variant is one to try for `call`. Only products differ between tilings."""
+        if call.is_linear:
+            is_tritons = self._tiling in TILINGS and isinstance(self._products, TritonProducts)
+            return is_tritons and self._linear_problem(call.first) is not None
         if call.name in _FOURIER and self._tiling == LIBRARY:
             return self._capability >= 80 and call.first.dtype == torch.bfloat16
         if call.convolution is None:
@@ -159,6 +163,13 @@ class KernelPrimitives:
 
     def is_favourite(self, call: Call) -> bool:
         """Whether this variant is the one that `triton` would be for `call`, by the counts."""
+        if call.is_linear:
+            x, weight = call.first, call.arguments["weight"]
+            problem = KernelPrimitives(None, self._capability)._linear_problem(x)
+            sizes = (weight.shape[call.is_backward], x.shape[1])
+            return problem is not None and self._tiling == TritonProducts.best_tiling(
+                problem, x.dtype, *sizes
+            )
         if call.convolution is None:
             return self._tiling is None
         by_counts = KernelPrimitives(None, self._capability)
@@ -220,6 +231,13 @@ class KernelPrimitives:
         if backward:
             return problem if problem.keeps_the_size and not problem.zero_padded else None
         return problem if problem.keeps_the_size or self._products.takes_strides else None
+
+    def _linear_problem(self, x: Tensor) -> Problem | None:
+        """As a convolution of one row. None for what stays with cuBLAS."""
+        if x.dtype == torch.float32 or self._capability < 80:
+            return None
+        tiling = self._tiling if self._tiling in TILINGS else None
+        return Problem(1, 1, len(x), 0, 0, False, processors=_processors(x), tiling=tiling)
 
     @_on_its_device
     def skip_clip(
@@ -339,6 +357,32 @@ class KernelPrimitives:
         grad_taps = torch.empty_like(taps)
         grad_position = operands.finish(partials, map_sums, position, problem, grad_taps)
         return ConvolutionGrads(grad_x, from_taps(grad_taps), grad_position)
+
+    @_on_its_device
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
+    ) -> Tensor:
+        if (problem := self._linear_problem(x)) is None:
+            return TORCH.linear(x, weight, bias, residual)
+        return linear.linear_product([x], weight, problem, bias=bias, residual=residual)
+
+    @_on_its_device
+    def linear_gelu(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, keep_input: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        if (problem := self._linear_problem(x)) is None:
+            return TORCH.linear_gelu(x, weight, bias, keep_input)
+        kept = x.new_empty(len(x), len(weight)) if keep_input else None
+        return linear.linear_product([x], weight, problem, bias=bias, kept=kept, gelu=True), kept
+
+    @_on_its_device
+    def linear_backward(
+        self, grad: Tensor, weight: Tensor, gelu_input: Tensor | None, more: Sequence[Tensor] = ()
+    ) -> Tensor:
+        if (problem := self._linear_problem(grad)) is None:
+            return TORCH.linear_backward(grad, weight, gelu_input, more)
+        parts = [grad, *more]
+        return linear.linear_product(parts, weight, problem, adjoint=True, gelu_input=gelu_input)
 
     @_on_its_device
     def batch_norm_relu(

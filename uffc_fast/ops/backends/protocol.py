@@ -11,6 +11,7 @@ formats, so any call can go to any back end:
 The first argument of each is a tensor on the device that the call runs on.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -204,6 +205,24 @@ class Primitives(Protocol):
             input_grad: whether `x` needs a gradient.
             weight_grad: whether `weight` and `position` do.
             more: the gradient of the output's last channels, if `grad` has only the first.
+        """
+
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
+    ) -> Tensor:
+        """residual + x @ weight.T + bias, for contiguous matrices of tokens. All have one type."""
+
+    def linear_gelu(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, keep_input: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The GELU of `linear`, and with `keep_input` that GELU's input."""
+
+    def linear_backward(
+        self, grad: Tensor, weight: Tensor, gelu_input: Tensor | None, more: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """The gradient of `linear`'s `x`; or of `gelu_input`, if `x` was the GELU of that.
+
+        The output's gradient is `grad` and any `more`, which are as wide, side by side.
         """
 
     def batch_norm_relu(

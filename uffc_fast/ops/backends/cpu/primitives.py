@@ -96,6 +96,16 @@ class CpuPrimitives(TorchPrimitives):
             return apply_(x, epilogue)
         return passes.finish(x, epilogue, out=x)
 
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
+    ) -> Tensor:
+        """Tokens are the pixels of one row, and the layer a 1x1 convolution."""
+        if not passes.multiplies(x.dtype):
+            return super().linear(x, weight, bias, residual)
+        epilogue = Epilogue(bias, None if residual is None else residual[None, None])
+        out = self.convolve(x[None, None], weight[:, :, None, None], None, Geometry(), epilogue)
+        return out[0, 0]
+
     def batch_norm_relu(
         self,
         x: Tensor,

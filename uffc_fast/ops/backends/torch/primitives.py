@@ -1,6 +1,7 @@
 """The primitives from library calls, for any device. `Primitives` says what each one does."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -127,6 +128,26 @@ class TorchPrimitives(LibraryConvolutions):
         out.addcmul_(_where_unclipped(grad, delta), torch.sigmoid(logit))
         out += _per_image(mean * torch.sigmoid(-logit))
         return out.to(grad.dtype)
+
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
+    ) -> Tensor:
+        out = F.linear(x, weight, bias)
+        return out if residual is None else out.add_(residual)
+
+    def linear_gelu(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, keep_input: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        out = self.linear(x, weight, bias)
+        return F.gelu(out), out if keep_input else None
+
+    def linear_backward(
+        self, grad: Tensor, weight: Tensor, gelu_input: Tensor | None, more: Sequence[Tensor] = ()
+    ) -> Tensor:
+        out = self.linear(torch.cat((grad, *more), dim=1) if more else grad, weight.T, None)
+        if gelu_input is None:
+            return out
+        return torch.ops.aten.gelu_backward.grad_input(out, gelu_input, grad_input=out)
 
     def batch_norm_relu(
         self,
