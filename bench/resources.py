@@ -138,7 +138,7 @@ def _fullest_epilogues(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
     _, signs = kernels.convolve_with_signs(x, weight, zero_padded, Epilogue(bias, x, relu=True))
     kernels.convolve(x, weight, None, zero_padded, Epilogue(addend=x, gate=signs))
     kernels.convolve(x, weight, None, Geometry(), Epilogue(bias, x, relu=True, residual=x))
-    kernels.gate(x, signs)
+    kernels.gate(x, signs, factor=torch.ones(()), addend=x)
 
 
 def _by_winograd(wanted: bool) -> contextlib.AbstractContextManager[object]:

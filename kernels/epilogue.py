@@ -66,6 +66,7 @@ def store_with_epilogue(
 @kernel
 def _epilogue(
     x: tl.tensor,
+    factor: tl.tensor,
     out: tl.tensor,
     signs: tl.tensor,
     bias: tl.tensor,
@@ -84,6 +85,8 @@ def _epilogue(
     first_n = tl.program_id(0) % ACROSS * BN
     n = first_n + tl.arange(0, BN)[None, :]
     v = load_float32(x + m.to(tl.int64)[:, None] * N + n, (m < positions)[:, None] & (n < N))
+    if factor is not None:
+        v *= tl.load(factor)
     store_with_epilogue(
         v,
         m,
@@ -129,14 +132,21 @@ def arguments(epilogue: Epilogue) -> dict[str, object]:
     }
 
 
-def apply(x: Tensor, epilogue: Epilogue, out: Tensor, signs: Tensor | None = None) -> Tensor:
-    """Write `epilogue` of the image `x` to `out`, which may be `x`, and any `signs` of it."""
+def apply(
+    x: Tensor,
+    epilogue: Epilogue,
+    out: Tensor,
+    signs: Tensor | None = None,
+    factor: Tensor | None = None,
+) -> Tensor:
+    """Write `epilogue` of any `factor` times `x` to `out`, which may be `x`, and any `signs`."""
     channels = x.shape[-1]
     positions = x.numel() // channels
     across = tile(channels, 128)
     down = _TILE // across
     _epilogue[(triton.cdiv(positions, down) * triton.cdiv(channels, across),)](
         x=x,
+        factor=factor,
         out=out,
         signs=signs,
         positions=positions,

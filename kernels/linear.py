@@ -17,6 +17,7 @@ from uffc_fast.kernels.products import TritonProducts
 
 _GROUP = tl.constexpr(8)  # rows of tiles that go across together, so that L2 keeps both operands
 _PEAK_DENSITY = tl.constexpr(1 / math.sqrt(2 * math.pi))
+_DECAY = tl.constexpr(-0.5 / math.log(2))
 
 
 @device_function
@@ -25,8 +26,9 @@ def _normal(v: tl.tensor) -> tuple:
 
     It is within 1e-7 (Abramowitz and Stegun, 26.2.17), at half the instructions of `tl.erf`.
     """
-    density = _PEAK_DENSITY * tl.exp(-0.5 * v * v)
-    t = 1 / (1 + 0.2316419 * tl.abs(v))
+    density = _PEAK_DENSITY * tl.exp2(_DECAY * v * v)
+    root = tl.rsqrt(1 + 0.2316419 * tl.abs(v))  # one instruction, where a division is several
+    t = root * root
     series = 0.319381530 + t * (
         -0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))
     )

@@ -296,6 +296,8 @@ def test_epilogues(backend, case):
     out, signs = kernels.convolve_with_signs(x, weight, geometry, through_relu)
     assert torch.equal(out, kernels.convolve(x, weight, None, geometry, through_relu))
     assert torch.equal(check(backend, "gate", 0, residual, signs), residual * (out > 0))
+    for other in (None, out):
+        check(backend, "gate", tolerance, residual, signs, fenced(), other)
     check(
         backend,
         "convolve",

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uffc_fast.losses.perceptual import squared_distance
+from uffc_fast.ops import squared_distance
 from uffc_fast.ops.tensors import accumulation_dtype, upcast
 
 

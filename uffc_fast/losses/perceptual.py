@@ -6,36 +6,14 @@ Each takes the prediction `y` and the target `t`, both [B, 3, H, W], and returns
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from uffc_fast.models.generator import Encoder
 from uffc_fast.models.mae import Mae, normalise
 from uffc_fast.models.resnet import FrozenResNet
-from uffc_fast.ops.dispatch import Context, first_order, uses_reference
-from uffc_fast.ops.tensors import accumulation_dtype, compute_dtype
-
-
-class _MeanSquare(torch.autograd.Function):
-    """Sums in float32 but keeps its input as it is; `mse_loss` would keep two float32 copies."""
-
-    @staticmethod
-    def forward(ctx: Context, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        dtype = accumulation_dtype(x.dtype)
-        if x.is_cuda and not uses_reference():  # there a norm widens as it reads, with no copy
-            return torch.linalg.vector_norm(x, dtype=dtype).square() / x.numel()
-        return x.to(dtype, copy=True).square_().mean()
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Context, grad: Tensor) -> Tensor:
-        (x,) = ctx.saved_tensors
-        return x * (grad * (2 / x.numel()))
-
-
-def squared_distance(a: Tensor, b: Tensor) -> Tensor:
-    """The mean squared difference, in float32 or wider."""
-    return _MeanSquare.apply(a - b)
+from uffc_fast.ops import Comparison, squared_distance
+from uffc_fast.ops.tensors import compute_dtype, nchw
 
 
 def _summed(features: Callable[[Tensor], Sequence[Tensor]], y: Tensor, t: Tensor) -> Tensor:
@@ -48,10 +26,20 @@ def _summed(features: Callable[[Tensor], Sequence[Tensor]], y: Tensor, t: Tensor
     return torch.stack(distances).sum()
 
 
+def _summed_in_step(comparisons: Sequence[Comparison], y: Tensor, t: Tensor) -> Tensor:
+    """`_summed` for a network that compares its own features, which takes fewer passes."""
+    distances = []
+    for compare in comparisons:
+        y, t, distance = compare(y, t)
+        distances.append(distance)
+    return torch.stack(distances).sum()
+
+
 def resnet(y: Tensor, t: Tensor, network: FrozenResNet) -> Tensor:
     """The squared distances between the four stages' features, summed."""
     with torch.autocast(y.device.type, enabled=False):  # its weights are in the compute type
-        return network.scale * _summed(lambda image: network(normalise(image)), y, t)
+        t, y = (network.stem_features(normalise(image)) for image in (t.detach(), y))
+        return network.scale * _summed_in_step(network.comparisons(), y, t)
 
 
 def mae(y: Tensor, t: Tensor, network: Mae) -> Tensor:
@@ -61,11 +49,18 @@ def mae(y: Tensor, t: Tensor, network: Mae) -> Tensor:
         return _summed(lambda image: network.features(image, depths), y, t)
 
 
+def _with_no_hole(image: Tensor) -> Tensor:
+    """It is written channels-last at once, as the stem takes it."""
+    return nchw(F.pad(image.permute(0, 2, 3, 1), (0, 1)))
+
+
 def self_perceptual(y: Tensor, t: Tensor, encoder: Encoder) -> Tensor:
     """With the encoder's stored BatchNorm statistics, and no gradient for its weights."""
-    if features := encoder.frozen(compute_dtype(y)):
+    dtype = compute_dtype(y)
+    if comparisons := encoder.frozen(dtype):
         with torch.autocast(y.device.type, enabled=False):
-            return _summed(features, y, t)
+            y, t = (_with_no_hole(image.to(dtype)) for image in (y, t))
+            return _summed_in_step(comparisons, y, t)
     frozen = {name: p.detach() for name, p in encoder.named_parameters()}
     no_hole = torch.zeros_like(t[:, :1])
     modes = {module: module.training for module in encoder.modules()}

@@ -27,11 +27,11 @@ def frequency(y: Tensor, t: Tensor) -> Tensor:
 
 def wavelet(y: Tensor, t: Tensor) -> Tensor:
     """RMS of the detail bands of an orthonormal one-level Haar transform of the difference."""
-    difference = y - t
-    a, b, c, d = (difference[:, :, i::2, j::2] for i in (0, 1) for j in (0, 1))
-    bands = torch.stack((a + b - c - d, a - b + c - d, a - b - c + d))
+    blocks = (y - t).unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
+    # The three bands have the energy of what each block's mean leaves, in three values for four.
+    detail = blocks - blocks.mean((3, 5), keepdim=True)
     # Unlike a square root, a norm has a finite gradient at zero.
-    return torch.linalg.vector_norm(bands) / (2 * math.sqrt(bands.numel()))
+    return torch.linalg.vector_norm(detail) / math.sqrt(0.75 * detail.numel())
 
 
 def _opponent(image: Tensor) -> Tensor:

@@ -40,10 +40,11 @@ class Encoder(nn.Module):
             previous, x = x, stage(x, prior)
         return ops.value(previous), ops.value(x)
 
-    def frozen(self, dtype: torch.dtype) -> Callable[[Tensor], tuple[Tensor, Tensor]] | None:
-        """`forward` for an image with no hole, in evaluation mode and with the weights held fixed.
+    def frozen(self, dtype: torch.dtype) -> list[ops.Comparison] | None:
+        """Comparisons that lead to each result of `forward` in turn, from an image and its mask.
 
-        It keeps only sign bits for the backward pass. It is None where the fast path cannot serve.
+        They are in evaluation mode, with the weights held fixed, and keep only sign bits for the
+        backward pass. It is None where the fast path cannot serve.
         """
         stages = cast(Sequence[ConvNormRelu], self.stages)
         if not (
@@ -52,14 +53,7 @@ class Encoder(nn.Module):
             return None
         *early, last = [(stage.conv, stage.norm) for stage in stages]
         to_quarter, to_eighth = ops.frozen_chain(early, dtype), ops.frozen_chain([last], dtype)
-        if to_quarter is None or to_eighth is None:
-            return None
-
-        def features(image: Tensor) -> tuple[Tensor, Tensor]:
-            quarter = to_quarter(torch.cat((image, torch.zeros_like(image[:, :1])), dim=1))
-            return quarter, to_eighth(quarter)
-
-        return features
+        return [to_quarter, to_eighth] if to_quarter and to_eighth else None
 
 
 class Decoder(nn.Module):

@@ -51,8 +51,14 @@ class _Block(nn.Module):
 
 
 class _Stage(nn.Sequential):
+    def _layers(self) -> list[ops.FrozenBlock]:
+        return [cast(_Block, block).layers() for block in self]
+
     def forward(self, x: Tensor) -> Tensor:
-        return ops.frozen_blocks(x, [cast(_Block, block).layers() for block in self])
+        return ops.frozen_blocks(x, self._layers())
+
+    def compare(self, x: Tensor, target: Tensor) -> ops.Compared:
+        return ops.frozen_comparison(x, target, self._layers())
 
 
 class FrozenResNet(nn.Module):
@@ -76,13 +82,19 @@ class FrozenResNet(nn.Module):
             self.stages.append(_Stage(*blocks))
             before = dilation
 
-    def forward(self, image: Tensor) -> list[Tensor]:
-        """The four stages' features of a normalised image."""
+    def stem_features(self, image: Tensor) -> Tensor:
+        """What the first stage takes, from a normalised image."""
         x = image.contiguous(memory_format=torch.channels_last)
         stem = ops.FrozenBlock(cast(list[nn.Conv2d], list(self.stem)), is_residual=False)
-        x = ops.frozen_blocks(x, [stem])
-        x = F.max_pool2d(x, kernel_size=3, stride=2, padding=1)
-        features = []
+        return F.max_pool2d(ops.frozen_blocks(x, [stem]), kernel_size=3, stride=2, padding=1)
+
+    def comparisons(self) -> list[ops.Comparison]:
+        """One for each stage in turn."""
+        return [cast(_Stage, stage).compare for stage in self.stages]
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        """The four stages' features of a normalised image."""
+        x, features = self.stem_features(image), []
         for stage in self.stages:
             x = stage(x)
             features.append(x)

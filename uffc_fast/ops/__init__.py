@@ -4,11 +4,15 @@ from uffc_fast.ops.aggregate import aggregate
 from uffc_fast.ops.backends import use_backend
 from uffc_fast.ops.batchnorm import Activation, norm_relu, value
 from uffc_fast.ops.convolution import conv_norm_leaky_relu, conv_norm_relu, convolve, pair_norm_relu
+from uffc_fast.ops.distance import squared_distance
 from uffc_fast.ops.ffc import ffc_unit
 from uffc_fast.ops.frozen import (
+    Compared,
+    Comparison,
     FrozenBlock,
     frozen_blocks,
     frozen_chain,
+    frozen_comparison,
     frozen_convolve,
 )
 from uffc_fast.ops.linear import frozen_linear, frozen_linear_parts
@@ -19,6 +23,8 @@ from uffc_fast.ops.uffc import unbiased_unit
 
 __all__ = [
     "Activation",
+    "Compared",
+    "Comparison",
     "FrozenBlock",
     "UnitWeights",
     "aggregate",
@@ -28,6 +34,7 @@ __all__ = [
     "ffc_unit",
     "frozen_blocks",
     "frozen_chain",
+    "frozen_comparison",
     "frozen_convolve",
     "frozen_linear",
     "frozen_linear_parts",
@@ -35,6 +42,7 @@ __all__ = [
     "pair_norm_relu",
     "penalised_convolve",
     "recomputed",
+    "squared_distance",
     "unbiased_unit",
     "use_backend",
     "value",

@@ -12,6 +12,7 @@ from uffc_fast.ops.backends.protocol import Epilogue, Geometry, Primitives
 from uffc_fast.ops.batchnorm import folded, is_fusible_norm
 from uffc_fast.ops.convolution import geometry_of, zero_padded_geometry_of
 from uffc_fast.ops.dispatch import Context, first_order, needs_grad, uses_reference
+from uffc_fast.ops.distance import mean_square, slope, squared_distance
 from uffc_fast.ops.tensors import nchw, nhwc
 
 
@@ -21,6 +22,17 @@ class FrozenBlock(NamedTuple):
     convs: Sequence[nn.Conv2d]
     shortcut: nn.Conv2d | None = None  # what that input goes through first
     is_residual: bool = True  # or else nothing is added
+
+
+class Compared(NamedTuple):
+    """An image and its target after the same frozen layers."""
+
+    out: Tensor
+    target: Tensor  # with no gradient
+    distance: Tensor  # their mean squared difference
+
+
+Comparison = Callable[[Tensor, Tensor], Compared]  # from an image and its target
 
 
 class _Conv(NamedTuple):
@@ -96,21 +108,38 @@ def _backward(
 
 
 class _FrozenBlocks(torch.autograd.Function):
+    """It also returns the output's distance from any `target`.
+
+    One pass then makes that distance's gradient, adds the output's own, and gates them.
+    """
+
     @staticmethod
-    def forward(ctx: Context, x: Tensor, blocks: Sequence[_Block]) -> Tensor:
+    def forward(
+        ctx: Context, x: Tensor, blocks: Sequence[_Block], target: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        ctx.set_materialize_grads(False)
         ctx.primitives = backends.primitives(x)
         ctx.blocks = blocks
         out, layers = _forward(ctx.primitives, x, blocks, keep_signs=True)
+        difference = None if target is None else out - target
         ctx.shapes = [layer.shape for layer in layers]
-        ctx.save_for_backward(*(layer.signs for layer in layers))
-        return out.detach()
+        ctx.save_for_backward(difference, *(layer.signs for layer in layers))
+        return out.detach(), None if difference is None else mean_square(difference)
 
     @staticmethod
     @first_order
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
-        primitives = ctx.primitives
-        layers = list(map(_Layer, ctx.shapes, ctx.saved_tensors))
-        grad = primitives.gate(grad.contiguous(), layers.pop().signs)
+    def backward(
+        ctx: Context, of_out: Tensor | None, of_distance: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        if of_out is None and of_distance is None:
+            return None, None, None
+        primitives, (difference, *signs) = ctx.primitives, ctx.saved_tensors
+        layers = list(map(_Layer, ctx.shapes, signs))
+        of_out, last = None if of_out is None else of_out.contiguous(), layers.pop()
+        if of_distance is None:
+            grad = primitives.gate(of_out, last.signs)
+        else:
+            grad = primitives.gate(difference, last.signs, slope(difference, of_distance), of_out)
         for block in reversed(ctx.blocks):
             grad_skip = grad if block.is_residual else None
             first, *others = block.convs
@@ -121,15 +150,29 @@ class _FrozenBlocks(torch.autograd.Function):
                 ungated = layer._replace(signs=None)
                 grad_skip = _backward(primitives, grad_skip, block.shortcut, ungated, addend=None)
             grad = _backward(primitives, grad, first, layer, addend=grad_skip)
-        return grad, None
+        return grad, None, None
+
+
+def _image(x: Tensor, blocks: Sequence[_Block]) -> Tensor:
+    return nhwc(x.to(blocks[0].convs[0].weight.dtype))
 
 
 def _run(x: Tensor, blocks: Sequence[_Block]) -> Tensor:
-    image = nhwc(x.to(blocks[0].convs[0].weight.dtype))
+    image = _image(x, blocks)
     if needs_grad(image):
-        return nchw(_FrozenBlocks.apply(image, blocks))
-    out, _ = _forward(backends.primitives(image), image, blocks, keep_signs=False)
+        out, _ = _FrozenBlocks.apply(image, blocks, None)
+    else:
+        out, _ = _forward(backends.primitives(image), image, blocks, keep_signs=False)
     return nchw(out)
+
+
+def _compare(x: Tensor, target: Tensor, blocks: Sequence[_Block]) -> Compared:
+    target = _run(target.detach(), blocks)
+    if not needs_grad(x):
+        out = _run(x, blocks)
+        return Compared(out, target, squared_distance(out, target))
+    out, distance = _FrozenBlocks.apply(_image(x, blocks), blocks, nhwc(target))
+    return Compared(nchw(out), target, distance)
 
 
 def frozen_convolve(
@@ -142,35 +185,52 @@ def frozen_convolve(
     return out.relu_() if relu else out
 
 
-def frozen_blocks(x: Tensor, blocks: Sequence[FrozenBlock]) -> Tensor:
-    """[B, C, H, W] through `blocks`, in the type of their weights, which get no gradient."""
+def _fusible(x: Tensor, blocks: Sequence[FrozenBlock]) -> list[_Block] | None:
+    """`blocks` as the primitives take them; None if those cannot stand in."""
     convs = [
         conv for block in blocks for conv in (*block.convs, block.shortcut) if conv is not None
     ]
     if uses_reference() or not all(map(_is_fusible, convs)) or x.shape[1] != convs[0].in_channels:
-        for block in blocks:
-            skip = x if block.is_residual else None
-            if block.shortcut is not None:
-                skip = frozen_convolve(x, block.shortcut, relu=False)
-            for conv in block.convs:
-                x = frozen_convolve(x, conv, residual=skip if conv is block.convs[-1] else None)
-        return x
-    plain = [
+        return None
+    return [
         _Block(
             [*map(_zero_padded, convs)], _zero_padded(shortcut) if shortcut else None, is_residual
         )
         for convs, shortcut, is_residual in blocks
     ]
-    return _run(x, plain)
+
+
+def frozen_blocks(x: Tensor, blocks: Sequence[FrozenBlock]) -> Tensor:
+    """[B, C, H, W] through `blocks`, in the type of their weights, which get no gradient."""
+    if plain := _fusible(x, blocks):
+        return _run(x, plain)
+    for block in blocks:
+        skip = x if block.is_residual else None
+        if block.shortcut is not None:
+            skip = frozen_convolve(x, block.shortcut, relu=False)
+        for conv in block.convs:
+            x = frozen_convolve(x, conv, residual=skip if conv is block.convs[-1] else None)
+    return x
+
+
+def frozen_comparison(x: Tensor, target: Tensor, blocks: Sequence[FrozenBlock]) -> Compared:
+    """`frozen_blocks` of `x` and of a `target` of its shape, and the distance between them."""
+    if plain := _fusible(x, blocks):
+        return _compare(x, target, plain)
+    with torch.no_grad():
+        target = frozen_blocks(target, blocks)
+    out = frozen_blocks(x, blocks)
+    return Compared(out, target, squared_distance(out, target))
 
 
 @torch.no_grad()
 def frozen_chain(
     layers: Sequence[tuple[nn.Conv2d, nn.BatchNorm2d]], dtype: torch.dtype
-) -> Callable[[Tensor], Tensor] | None:
-    """Each convolution, its BatchNorm's stored statistics and a ReLU, as they are now, in `dtype`.
+) -> Comparison | None:
+    """A comparison after each convolution, its BatchNorm's stored statistics and a ReLU.
 
-    No weight gets a gradient. It is None if the fast path cannot stand in for the `layers`.
+    They are taken as they are now, in `dtype`, and get no gradient.
+    It is None if the fast path cannot stand in for the `layers`.
     """
     convs = []
     for conv, norm in layers:
@@ -181,4 +241,4 @@ def frozen_chain(
             return None
         scale, bias = folded(norm, conv.bias)
         convs.append(_Conv((conv.weight * scale[:, None, None, None]).to(dtype), bias, geometry))
-    return functools.partial(_run, blocks=[_Block(convs)])
+    return functools.partial(_compare, blocks=[_Block(convs)])

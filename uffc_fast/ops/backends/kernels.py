@@ -399,8 +399,16 @@ class KernelPrimitives:
         return batchnorm.forward(x, norm, residual), mean, var
 
     @_on_its_device
-    def gate(self, grad: Tensor, signs: Tensor) -> Tensor:
-        return apply(grad, Epilogue(gate=signs), out=torch.empty_like(grad))
+    def gate(
+        self,
+        grad: Tensor,
+        signs: Tensor,
+        factor: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        return apply(
+            grad, Epilogue(addend=addend, gate=signs), out=torch.empty_like(grad), factor=factor
+        )
 
 
 def variants(extension: ModuleType | None, capability: int) -> dict[str, KernelPrimitives]:

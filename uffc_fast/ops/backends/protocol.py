@@ -247,5 +247,14 @@ class Primitives(Protocol):
         `batch_statistics` says that the mean and the variance came from `x`.
         """
 
-    def gate(self, grad: Tensor, signs: Tensor) -> Tensor:
-        """The image `grad` where its sign bit is set, and 0 elsewhere."""
+    def gate(
+        self,
+        grad: Tensor,
+        signs: Tensor,
+        factor: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        """The image `grad` where its sign bit is set, and 0 elsewhere.
+
+        It is first multiplied by any number `factor`, and any image `addend` is added.
+        """

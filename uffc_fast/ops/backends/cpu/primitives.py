@@ -134,10 +134,18 @@ class CpuPrimitives(TorchPrimitives):
         way = batchnorm.norm_relu_backward if passes.takes(x) else super().norm_relu_backward
         return way(grad, x, norm, batch_statistics)
 
-    def gate(self, grad: Tensor, signs: Tensor) -> Tensor:
+    def gate(
+        self,
+        grad: Tensor,
+        signs: Tensor,
+        factor: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
         if not passes.takes(grad):
-            return super().gate(grad, signs)
-        return passes.finish(grad, Epilogue(gate=signs), out=grad.new_empty(grad.shape))
+            return super().gate(grad, signs, factor, addend)
+        out = grad.new_empty(grad.shape)
+        scaled = grad if factor is None else torch.mul(grad, factor, out=out)
+        return passes.finish(scaled, Epilogue(addend=addend, gate=signs), out)
 
     def convolve(
         self,

@@ -28,7 +28,7 @@ def _unpack_signs(signs: Tensor, like: Tensor) -> Tensor:
 
 
 def gated(grad: Tensor, signs: Tensor) -> Tensor:
-    """`Primitives.gate`."""
+    """`grad` where its sign bit is set, and 0 elsewhere."""
     positive = _unpack_signs(signs, like=grad)
     return relu_backward(grad, positive, out=positive)
 

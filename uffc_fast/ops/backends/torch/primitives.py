@@ -191,5 +191,15 @@ class TorchPrimitives(LibraryConvolutions):
         )
         return nhwc(grad_x), grad_weight, grad_bias
 
-    def gate(self, grad: Tensor, signs: Tensor) -> Tensor:
+    def gate(
+        self,
+        grad: Tensor,
+        signs: Tensor,
+        factor: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        if addend is not None:
+            grad = addend + grad if factor is None else torch.addcmul(addend, grad, factor)
+        elif factor is not None:
+            grad = grad * factor
         return gated(grad, signs)
