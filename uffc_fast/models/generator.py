@@ -87,8 +87,8 @@ class Generator(nn.Module):
         self.decoder = Decoder(config.width)
         self.priors = Priors(config) if config.has_priors else None
         self.frozen = FrozenMae()
-        # How many parts the backward pass runs again: blocks first, then the encoder, then the
-        # decoder.
+        # How many parts the backward pass runs again: the encoder first, since it frees the most
+        # for its time; then the blocks, and then the decoder.
         self.recompute = 0
 
     def attach(self, mae: Mae) -> None:
@@ -134,7 +134,7 @@ class Generator(nn.Module):
         features = attention = None
         if self.priors is not None:
             features, attention = self.frozen.extract_priors(image, mask, self.config)
-        x, prior = self._run(len(self.blocks), self._encode, image, mask, features)
+        x, prior = self._run(0, self._encode, image, mask, features)
         if self.priors is not None and attention is not None:
             x = self.priors.attend(x, attention, place=0)
         x = x if prior is None else x + prior
@@ -142,7 +142,7 @@ class Generator(nn.Module):
             part.contiguous(memory_format=torch.channels_last)
             for part in x.split(streams(self.config), dim=1)
         ]
-        for rank, block in enumerate(self.blocks):
+        for rank, block in enumerate(self.blocks, start=1):
             parts = self._run(rank, block, *parts)
         x = torch.cat(parts, dim=1)
         if self.priors is not None and attention is not None:
