@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def _pass(model, backend, image, mask):
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("recompute", [0, 1, 4])
+@pytest.mark.parametrize("recompute", [0, 1, 2, 4])
 @pytest.mark.parametrize("unit", ["uffc", "ffc", "inflated-ffc", "spatial"])
 def test_savings_change_no_output_gradient_or_statistic(unit, recompute, training):
     model = small_model(unit=unit, blocks=2).double().train(training)
@@ -49,6 +50,21 @@ def test_savings_change_no_output_gradient_or_statistic(unit, recompute, trainin
     model.recompute = recompute
     assert_all_close(_pass(model, "torch", image, mask), expected, 1e-9)
     assert_all_close(_pass(model, "reference", image, mask), expected, 1e-12)
+
+
+def test_each_part_that_runs_again_frees_memory_and_the_first_frees_the_spectra():
+    model, kept = small_model(blocks=2).train(), []
+    image, mask = torch.rand(2, 3, 32, 32), torch.zeros(2, 1, 32, 32)
+    for model.recompute in range(5):
+        saved = {}
+        keep = lambda x, saved=saved: saved.setdefault(x.data_ptr(), x)  # noqa: E731
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+            model(image, mask)
+        kept.append(saved.values())
+    sizes = [sum(x.nbytes for x in tensors) for tensors in kept]
+    assert all(a > b for a, b in itertools.pairwise(sizes))
+    spectra = [sum(x.shape == (2, 4, 3, 24) for x in tensors) for tensors in kept]
+    assert spectra[:3] == [8, 4, 2]  # a unit's hidden tensor has that shape too
 
 
 def test_equalization_matches_the_known_pixels_moments():

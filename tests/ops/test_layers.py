@@ -10,9 +10,11 @@ from uffc_fast import ops
 from uffc_fast.models.layers import ReflectConv2d
 from uffc_fast.ops.backends.cpu import CPU, passes, tap_products
 from uffc_fast.ops.backends.cpu import primitives as cpu
-from uffc_fast.ops.backends.protocol import Geometry
-from uffc_fast.ops.backends.torch import convolution
+from uffc_fast.ops.backends.protocol import Geometry, NormParams
+from uffc_fast.ops.backends.torch import TORCH, convolution
+from uffc_fast.ops.backends.torch import primitives as library
 from uffc_fast.ops.penalty import input_gradient
+from uffc_fast.ops.tensors import accumulation_dtype
 from uffc_fast.training.memory.tally import Tally
 
 
@@ -54,11 +56,28 @@ def backward_operands(shape, outputs, kernel, geometry, dtype):
 def test_mending_the_border(monkeypatch, size, outputs, kernel, stride):
     monkeypatch.setattr(convolution, "_LARGE", 0)
     calls = spy(monkeypatch, CPU, "_by_mending_border")
-    backward = spy(monkeypatch, CPU, "_halving_backward")
+    backward = spy(monkeypatch, CPU, "_halving_backward" if stride == 2 else "_head_backward")
     compare(
         ReflectConv2d(5, outputs, kernel, stride).double(), torch.randn(2, 5, *size).double(), 1e-12
     )
-    assert calls and len(backward) == (stride == 2)
+    assert calls and len(backward) == (stride == 2 or outputs == 3)
+
+
+@pytest.mark.parametrize("batch_statistics", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_huge_batch_norm_has_one_gradient_at_a_time(monkeypatch, dtype, batch_statistics):
+    grad, x = (torch.randn(2, 3, 15, 23, 6) + 3).to(dtype)
+    wide = accumulation_dtype(dtype)
+    weight, bias = torch.randn(2, 6, dtype=wide)
+    _, mean, var = TORCH.batch_norm_relu(x, weight, bias, 1e-5, None)
+    norm = NormParams(weight, bias, mean, var, 1e-5)
+    usual = TORCH.norm_relu_backward(grad, x, norm, batch_statistics)
+    monkeypatch.setattr(library, "_HUGE", 0)
+    with Tally() as tally:
+        ours = TORCH.norm_relu_backward(grad, x, norm, batch_statistics)
+    assert tally.peak < 1.3 * x.nbytes
+    for a, b in zip(ours, usual, strict=True):
+        assert error(a, b) < (2**-7 if a.dtype == torch.bfloat16 else 1e-5)
 
 
 @pytest.mark.parametrize("used", [0, 1])

@@ -30,11 +30,20 @@ def feature_matching(fake: Sequence[Tensor], real: Sequence[Tensor], squared: bo
     return torch.stack(distances).mean()
 
 
-def discriminator_loss(real_logits: Tensor, fake_logits: Tensor, mask: Tensor) -> Tensor:
-    """Only the patches in the hole count as fake."""
+def real_loss(real_logits: Tensor) -> Tensor:
+    """The real images' half of `discriminator_loss`."""
+    return _softplus(-real_logits).mean()
+
+
+def fake_loss(fake_logits: Tensor, mask: Tensor) -> Tensor:
+    """The other half. Only the patches in the hole count as fake."""
     hole = F.interpolate(mask, fake_logits.shape[2:], mode="nearest")
-    fake = hole * _softplus(fake_logits) + (1 - hole) * _softplus(-fake_logits)
-    return (_softplus(-real_logits) + fake).mean()
+    return (hole * _softplus(fake_logits) + (1 - hole) * _softplus(-fake_logits)).mean()
+
+
+def discriminator_loss(real_logits: Tensor, fake_logits: Tensor, mask: Tensor) -> Tensor:
+    """Low where the discriminator tells the real patches from the fake ones."""
+    return real_loss(real_logits) + fake_loss(fake_logits, mask)
 
 
 def r1(real_logits: Tensor, real: Tensor) -> Tensor:

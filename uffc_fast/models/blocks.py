@@ -32,12 +32,14 @@ def _unit(channels: int, config: ModelConfig) -> nn.Module:
     )
 
 
-def _plus_input(unit: nn.Module, x: Tensor) -> Tensor:
+def _plus_input(unit: nn.Module, given: Activation, lean: bool) -> Tensor:
     """x + unit(x). A unit that has been hooked or replaced is called."""
+    x = given.value
     if not uses_reference():
-        for kind in (UnbiasedFourierUnit, FourierUnit):
-            if isinstance(unit, kind) and is_unmodified(unit, kind):
-                return unit.plus_input(x)
+        if isinstance(unit, UnbiasedFourierUnit) and is_unmodified(unit, UnbiasedFourierUnit):
+            return unit.plus_input(x, given.origin if lean else None)
+        if isinstance(unit, FourierUnit) and is_unmodified(unit, FourierUnit):
+            return unit.plus_input(x)
     return x + unit(x)
 
 
@@ -61,9 +63,13 @@ class FourierLayer(nn.Module):
         global_: Tensor | Activation,
         local_residual: Activation | None = None,
         global_residual: Activation | None = None,
+        lean: bool = False,
     ) -> tuple[Activation, Activation]:
-        """The new local and global streams, each plus its residual."""
-        reduced = self.reduce(global_).value
+        """The new local and global streams, each plus its residual.
+
+        With `lean`, an unbiased unit makes its spectrum again in the backward pass.
+        """
+        reduced = self.reduce(global_)
         new_local, to_global = ops.pair_norm_relu(
             local,
             self.from_local,
@@ -73,7 +79,7 @@ class FourierLayer(nn.Module):
             local_residual,
             self.widths,
         )
-        mixed = _plus_input(self.unit, reduced)
+        mixed = _plus_input(self.unit, reduced, lean)
         new_global = ops.conv_norm_relu(
             mixed, self.expand, self.global_norm, global_residual, plus=to_global
         )
@@ -88,10 +94,10 @@ class FourierBlock(nn.Module):
         self.first = FourierLayer(config)
         self.second = FourierLayer(config)
 
-    def forward(self, local: Tensor, global_: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, local: Tensor, global_: Tensor, lean: bool = False) -> tuple[Tensor, ...]:
         inputs = Activation(local), Activation(global_)
-        hidden = self.first(*inputs)
-        new_local, new_global = self.second(*hidden, *inputs)
+        hidden = self.first(*inputs, lean=lean)
+        new_local, new_global = self.second(*hidden, *inputs, lean=lean)
         return new_local.value, new_global.value
 
 

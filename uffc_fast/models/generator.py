@@ -87,8 +87,8 @@ class Generator(nn.Module):
         self.decoder = Decoder(config.width)
         self.priors = Priors(config) if config.has_priors else None
         self.frozen = FrozenMae()
-        # How many parts the backward pass runs again: the encoder first, since it frees the most
-        # for its time; then the blocks, and then the decoder.
+        # How many parts the backward pass runs again: first the encoder and the unbiased units'
+        # spectra, which free the most for their time; then the blocks, and then the decoder.
         self.recompute = 0
 
     def attach(self, mae: Mae) -> None:
@@ -143,7 +143,10 @@ class Generator(nn.Module):
             for part in x.split(streams(self.config), dim=1)
         ]
         for rank, block in enumerate(self.blocks, start=1):
-            parts = self._run(rank, block, *parts)
+            if 0 < self.recompute <= rank and isinstance(block, FourierBlock):
+                parts = block(*parts, lean=True)
+            else:
+                parts = self._run(rank, block, *parts)
         x = torch.cat(parts, dim=1)
         if self.priors is not None and attention is not None:
             x = self.priors.attend(x, attention, place=1)

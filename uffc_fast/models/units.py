@@ -111,9 +111,12 @@ class UnbiasedFourierUnit(nn.Module):
         out = ops.unbiased_unit(x, self.weights(), self.adaclip)
         return in_layout_of(x, out) if self.keep_layout else out
 
-    def plus_input(self, x: Tensor) -> Tensor:
-        """x + self(x), with no pass for the sum, and without calling any hook."""
-        return ops.unbiased_unit(x, self.weights(), self.adaclip, residual=True)
+    def plus_input(self, x: Tensor, origin: ops.Origin | None = None) -> Tensor:
+        """x + self(x), with no pass for the sum, and without calling any hook.
+
+        Given the `origin` of `x`, it keeps no spectrum for the backward pass.
+        """
+        return ops.unbiased_unit(x, self.weights(), self.adaclip, residual=True, origin=origin)
 
 
 class FourierUnit(nn.Module):

@@ -2,7 +2,7 @@
 
 from uffc_fast.ops.aggregate import aggregate
 from uffc_fast.ops.backends import use_backend
-from uffc_fast.ops.batchnorm import Activation, norm_relu, value
+from uffc_fast.ops.batchnorm import Activation, Origin, norm_relu, value
 from uffc_fast.ops.convolution import conv_norm_leaky_relu, conv_norm_relu, convolve, pair_norm_relu
 from uffc_fast.ops.distance import squared_distance
 from uffc_fast.ops.ffc import ffc_unit
@@ -26,6 +26,7 @@ __all__ = [
     "Compared",
     "Comparison",
     "FrozenBlock",
+    "Origin",
     "UnitWeights",
     "aggregate",
     "conv_norm_leaky_relu",

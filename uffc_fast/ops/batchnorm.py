@@ -1,5 +1,6 @@
 """BatchNorm, ReLU and a residual as one operation, which keeps only its input."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from uffc_fast.errors import InputError
 from uffc_fast.ops import backends, reference
-from uffc_fast.ops.backends.protocol import NormParams
+from uffc_fast.ops.backends.protocol import NormParams, Primitives
 from uffc_fast.ops.dispatch import Context, first_order, is_unmodified, uses_reference
 from uffc_fast.ops.tensors import accumulation_dtype, nchw, nhwc
 
@@ -18,6 +19,16 @@ class Origin(NamedTuple):
 
     raw: Tensor  # [B, H, W, C]
     norm: NormParams
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        """What a Function saves for `rebuilt`, beside the norm's `eps`."""
+        return self.raw, self.norm.weight, self.norm.bias, self.norm.mean, self.norm.var
+
+
+def rebuilt(primitives: Primitives, tensors: Sequence[Tensor], eps: float) -> Tensor:
+    """The image whose `Origin` has those `tensors`."""
+    raw, weight, bias, mean, var = tensors
+    return primitives.norm_relu(raw, NormParams(weight, bias, mean, var, eps), residual=None)
 
 
 @dataclass

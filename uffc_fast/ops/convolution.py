@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from uffc_fast.ops import backends
-from uffc_fast.ops.backends.protocol import Epilogue, Geometry, NormParams
+from uffc_fast.ops.backends.protocol import Epilogue, Geometry
 from uffc_fast.ops.batchnorm import (
     Activation,
     FoldedNorm,
@@ -18,6 +18,7 @@ from uffc_fast.ops.batchnorm import (
     batch_norm_leaky_relu,
     is_fusible_norm,
     norm_relu,
+    rebuilt,
     value,
 )
 from uffc_fast.ops.dispatch import Context, first_order, is_unmodified, needs_grad, uses_reference
@@ -53,9 +54,8 @@ class _Convolve(torch.autograd.Function):
         if origin is None:
             ctx.save_for_backward(weight, x)
         else:
-            norm = origin.norm
-            ctx.save_for_backward(weight, origin.raw, norm.weight, norm.bias, norm.mean, norm.var)
-            ctx.eps = norm.eps
+            ctx.save_for_backward(weight, *origin.tensors())
+            ctx.eps = origin.norm.eps
         out = ctx.primitives.convolve(x, weight, None, geometry, Epilogue(addend=addend))
         # Detached, since autograd forbids changing in place a view that a Function returned.
         parts = _parts(out, cut)
@@ -72,7 +72,7 @@ class _Convolve(torch.autograd.Function):
         weight, x, *norm = ctx.saved_tensors
         input_grad, weight_grad, addend_grad, *_ = ctx.needs_input_grad
         if norm and weight_grad:  # or else only its shape is read
-            x = ctx.primitives.norm_relu(x, NormParams._make((*norm, ctx.eps, 0.0)), residual=None)
+            x = rebuilt(ctx.primitives, (x, *norm), ctx.eps)
         grad, *more = (
             x.new_zeros(shape) if part is None else part.contiguous()
             for part, shape in zip(of_parts, ctx.shapes, strict=True)

@@ -1,7 +1,7 @@
 """The unbiased Fourier unit, composed from the primitives, with its own backward pass.
 
 It keeps three tensors in the compute type: the spectrum, the range transform's output, and the
-delta between the unit's output and its input.
+delta between the unit's output and its input. Given its input's `Origin`, it keeps no spectrum.
 """
 
 import torch
@@ -10,13 +10,15 @@ from torch import Tensor
 
 from uffc_fast.errors import InputError
 from uffc_fast.ops import backends, reference
-from uffc_fast.ops.backends.protocol import ConvolutionGrads, Epilogue, Geometry
+from uffc_fast.ops.backends.protocol import ConvolutionGrads, Epilogue, Geometry, Primitives
+from uffc_fast.ops.batchnorm import Origin, rebuilt
 from uffc_fast.ops.dispatch import Context, custom_op, first_order, needs_grad, uses_reference
 from uffc_fast.ops.reference import UnitWeights
 from uffc_fast.ops.tensors import compute_dtype, nchw, nhwc, spectrum_divisor, upcast
 
 _RANGE = Geometry()
 _INVERSE = Geometry(dilation=2, rolled=True)
+_WEIGHTS = len(UnitWeights._fields)
 _LEAST_HEIGHT, _LEAST_WIDTH = 3, 4  # or the dilated taps would reflect past the far edge
 
 
@@ -32,6 +34,11 @@ def resample_position(position: Tensor, height: int, width: int) -> Tensor:
 
 def _divided(position: Tensor | None, divisor: float) -> Tensor | None:
     return position if position is None or divisor == 1 else position / divisor
+
+
+def _spectrum(primitives: Primitives, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    _, height, width, _ = x.shape
+    return primitives.spectrum_and_range(x, dtype, 1 / spectrum_divisor(dtype, height, width))
 
 
 @custom_op
@@ -52,7 +59,7 @@ def _unit_forward(
     _, height, width, _ = x.shape
     divisor = spectrum_divisor(dtype, height, width)
     position = _divided(position, divisor)
-    spectrum, ranges = primitives.spectrum_and_range(x, dtype, scale=1 / divisor)
+    spectrum, ranges = _spectrum(primitives, x, dtype)
     y = hidden = primitives.convolve(spectrum, range_weight, position, _RANGE, Epilogue(relu=True))
     if inverse_weight is not None:
         y = primitives.convolve(hidden, inverse_weight, position, _INVERSE)
@@ -120,6 +127,7 @@ class _Unit(torch.autograd.Function):
         clip: bool,
         residual: bool,
         dtype: torch.dtype,
+        origin: Origin | None,
     ) -> Tensor:
         ctx.backend = backends.current()
         ctx.options = {"clip": clip, "residual": residual}
@@ -127,20 +135,28 @@ class _Unit(torch.autograd.Function):
         out, spectrum, hidden, delta = _unit_forward(
             ctx.backend, x, *weights, **ctx.options, dtype=dtype, for_backward=True
         )
-        ctx.save_for_backward(spectrum, hidden, delta, *weights)
+        ctx.eps = origin and origin.norm.eps
+        source = (spectrum,) if origin is None else origin.tensors()
+        ctx.save_for_backward(hidden, delta, *weights, *source)
         return out
 
     @staticmethod
     @first_order
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        spectrum, hidden, delta, *weights = ctx.saved_tensors
+        hidden, delta, *others = ctx.saved_tensors
+        weights, source = others[:_WEIGHTS], others[_WEIGHTS:]
+        if ctx.eps is None:
+            (spectrum,) = source
+        else:
+            primitives = backends.primitives(grad, ctx.backend)
+            spectrum, _ = _spectrum(primitives, rebuilt(primitives, source, ctx.eps), hidden.dtype)
         grads = _unit_backward(
             ctx.backend, grad.contiguous(), spectrum, hidden, delta, *weights, **ctx.options
         )
         remaining = iter(grads)
         grad_x = next(remaining)
         grad_weights = [None if weight is None else next(remaining) for weight in weights]
-        return grad_x, *grad_weights, None, None, None
+        return grad_x, *grad_weights, None, None, None, None
 
 
 def _check_shape(x: Tensor, channels: int) -> None:
@@ -162,10 +178,17 @@ def sized_for(x: Tensor, weights: UnitWeights) -> UnitWeights:
     return weights._replace(position=resample_position(weights.position, height, width))
 
 
-def unbiased_unit(x: Tensor, weights: UnitWeights, clip: float, residual: bool = False) -> Tensor:
+def unbiased_unit(
+    x: Tensor,
+    weights: UnitWeights,
+    clip: float,
+    residual: bool = False,
+    origin: Origin | None = None,
+) -> Tensor:
     """The unit, from [B, C, H, W] to the same. `clip` is the share of AdaClip, from 0 to 1.
 
-    With `residual` it is `x` plus that.
+    With `residual` it is `x` plus that. Given the `origin` of `x`, the backward pass makes the
+    spectrum again, which saves memory and costs time.
 
     Raises:
         InputError: `x` is too small, or has not the weights' channels.
@@ -178,14 +201,16 @@ def unbiased_unit(x: Tensor, weights: UnitWeights, clip: float, residual: bool =
         out = reference.unbiased_unit(x, weights, clip)
         return x + out if residual else out
     if 0 < clip < 1:  # only while it is eased in, so the primitives need not know
-        out = reference.adaclip(upcast(unbiased_unit(x, weights, 0)), x, clip).to(x.dtype)
+        out = reference.adaclip(upcast(unbiased_unit(x, weights, 0, origin=origin)), x, clip).to(
+            x.dtype
+        )
         return x + out if residual else out
     clip = bool(clip)
     if weights.skip_logit is None:  # a skip whose share is 0
         weights = weights._replace(skip_logit=weights.range_weight.new_full((), -torch.inf))
     image, dtype = nhwc(x), compute_dtype(x)
     if needs_grad(image, *weights):
-        return nchw(_Unit.apply(image, *weights, clip, residual, dtype))
+        return nchw(_Unit.apply(image, *weights, clip, residual, dtype, origin))
     (out,) = _unit_forward(
         backends.current(), image, *weights, clip, residual, dtype, for_backward=False
     )

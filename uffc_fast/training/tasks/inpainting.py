@@ -200,26 +200,44 @@ class Inpainting:
             scale: of both losses.
         """
         assert self.discriminator is not None
-        weights = self.config.loss
-        leaf = y.detach().requires_grad_(grad_y is not None)
+        parameters = list(self.discriminator.parameters())
         with self.autocast():
             real_logits, real_features = self.discriminator(batch.image)
-            fake_logits, fake_features = self.discriminator(leaf)
+        real_loss = adversarial.real_loss(real_logits)
+        (real_loss * scale).backward(inputs=parameters)  # now, so that one graph lives at a time
 
-        terms = {}
+        leaf = y.detach().requires_grad_(grad_y is not None)
+        with self.autocast():
+            fake_logits, fake_features = self.discriminator(leaf)
+        terms: Terms = {}
         if grad_y is not None:
-            squared = weights.feature_distance == "squared"
-            fooling = adversarial.generator_loss(fake_logits)
-            matching = adversarial.feature_matching(fake_features, real_features, squared)
-            loss = weights.adversarial * fooling + weights.feature_matching * matching
-            grad_y += torch.autograd.grad(loss * scale, leaf, retain_graph=True)[0]
-            terms = {"adversarial": fooling.detach(), "feature_matching": matching.detach()}
-            del fooling, matching, loss
+            outputs = [fake_logits, *fake_features]
+            terms, seeds = self._generator_terms(outputs, real_features, scale)
+            grad_y += torch.autograd.grad(outputs, leaf, seeds, retain_graph=True)[0]
+            del outputs, seeds
         del real_features, fake_features
 
-        loss = adversarial.discriminator_loss(real_logits, fake_logits, batch.mask)
-        (loss * scale).backward(inputs=list(self.discriminator.parameters()))
-        return terms | {"discriminator": loss.detach()}
+        fake_loss = adversarial.fake_loss(fake_logits, batch.mask)
+        (fake_loss * scale).backward(inputs=parameters)
+        return terms | {"discriminator": (real_loss + fake_loss).detach()}
+
+    def _generator_terms(
+        self, fake_outputs: list[Tensor], real_features: list[Tensor], scale: Scale
+    ) -> tuple[Terms, tuple[Tensor, ...]]:
+        """The generator's GAN terms, and their gradients at the logits and features of the fakes.
+
+        Their graph is apart from the discriminator's, which must be kept, and so is freed at once.
+        `real_features` is emptied.
+        """
+        weights = self.config.loss
+        logits, *features = leaves = [output.detach().requires_grad_() for output in fake_outputs]
+        fooling = adversarial.generator_loss(logits)
+        squared = weights.feature_distance == "squared"
+        matching = adversarial.feature_matching(features, real_features, squared)
+        real_features.clear()
+        loss = weights.adversarial * fooling + weights.feature_matching * matching
+        terms = {"adversarial": fooling.detach(), "feature_matching": matching.detach()}
+        return terms, torch.autograd.grad(loss * scale, leaves)
 
     def r1_backward(self, image: Tensor, scale: Scale) -> Tensor:
         """Add lazy R1's gradient on `image`, times `scale`, to the discriminator's. Returns R1."""

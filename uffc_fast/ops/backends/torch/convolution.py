@@ -1,6 +1,7 @@
 """Convolutions from library calls, in channels-last."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from uffc_fast.ops.constants import derived
 from uffc_fast.ops.tensors import joined, nchw, nhwc
 
 _LARGE = 1 << 22  # elements, from which a padded copy costs more than mending the border
+_THIN = 4  # the most outputs of a head
 _STRIP = 8  # pixels along an edge that are enough to compute its outputs again
 
 
@@ -37,7 +39,7 @@ def _grouping(weight: Tensor, x: Tensor, geometry: Geometry) -> int:
     view, so only the weight changes.
     """
     outputs, _, _, side = weight.shape
-    thin = outputs <= 4 and side == 7 and geometry == Geometry()
+    thin = outputs <= _THIN and side == 7 and geometry._replace(zero_padded=False) == Geometry()
     return 4 if thin and x.shape[2] % 4 == 0 else 1
 
 
@@ -226,12 +228,52 @@ class LibraryConvolutions:
         weight_grad: bool = True,
         more: Tensor | None = None,
     ) -> ConvolutionGrads:
+        grad, wanted = joined(grad, more), (input_grad, weight_grad)
+        if position is None and all(wanted) and _is_worth_not_copying(x, weight, geometry):
+            if geometry.stride == 2 and geometry.reflection(weight) == 1:
+                return self._halving_backward(grad, x, weight, epilogue)
+            if len(weight) <= _THIN and geometry.stride == 1:
+                return self._head_backward(grad, x, weight, epilogue)
+        return self._copying_backward(grad, x, weight, position, geometry, epilogue, *wanted)
+
+    def _head_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, epilogue: Epilogue
+    ) -> ConvolutionGrads:
+        """The adjoint of `_by_mending_border` at stride 1, for a `grad` that is cheap to copy."""
+        inner, pad, strips = grad.clone(), Geometry().padding(weight), {}
+        for dim, end in itertools.product((1, 2), (0, -1)):
+            border = inner.narrow(dim, end * pad, pad)
+            strips[dim, end] = grad.new_zeros(grad.narrow(dim, 0, _STRIP).shape)
+            strips[dim, end].narrow(dim, end * pad, pad).copy_(border)
+            border.zero_()
+        operands = (weight, None, Geometry(zero_padded=True), PLAIN, True, True)
+        whole = self._copying_backward(inner, x, *operands)
+        assert whole.x is not None and whole.weight is not None
+        for (dim, end), of_strip in strips.items():
+            strip = x.narrow(dim, end * _STRIP, _STRIP).contiguous()
+            found = self._copying_backward(
+                of_strip, strip, weight, None, Geometry(), PLAIN, True, True
+            )
+            assert found.x is not None and found.weight is not None
+            whole.x.narrow(dim, end * _STRIP, _STRIP).add_(found.x)
+            whole.weight.add_(found.weight)
+        return whole._replace(x=self.finish(whole.x, epilogue))
+
+    def _copying_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        position: Tensor | None,
+        geometry: Geometry,
+        epilogue: Epilogue,
+        input_grad: bool,
+        weight_grad: bool,
+    ) -> ConvolutionGrads:
+        """`convolve_backward`, in which a reflection is a padded copy."""
         roll, pad = geometry.roll(x.shape[1]), geometry.reflection(weight)
         group = _grouping(weight, x, geometry)
-        grad = padding.roll_rows(joined(grad, more), roll)
-        halves = geometry.stride == 2 and pad == 1 and position is None
-        if halves and input_grad and weight_grad and _is_worth_not_copying(x, weight, geometry):
-            return self._halving_backward(grad, x, weight, epilogue)
+        grad = padding.roll_rows(grad, roll)
         batch, height, _, outputs = grad.shape
         grad_x, grad_kernel, _ = self.product_backward(
             grad.view(batch, height, -1, group * outputs),

@@ -13,6 +13,11 @@ from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions
 from uffc_fast.ops.backends.torch.epilogue import gated, relu_backward
 from uffc_fast.ops.tensors import accumulation_dtype, nchw, nhwc, upcast
 
+_HUGE = (
+    1 << 27
+)  # elements of an image, from which a second gradient's memory costs more than a pass
+_PIECES = 16  # that such an image is then taken in
+
 
 def _per_image(values: Tensor) -> Tensor:
     return values.view(-1, 1, 1, 1)
@@ -39,6 +44,41 @@ def _nan_where_nonzero(x: Tensor) -> Tensor:
 def _relu_add(x: Tensor, residual: Tensor | None, leak: float) -> Tensor:
     out = F.leaky_relu_(nhwc(x), leak) if leak else nhwc(x).relu_()
     return out if residual is None else out.add_(residual)
+
+
+def _norm_backward(
+    grad: Tensor, x: Tensor, norm: NormParams, batch_statistics: bool, input_grad: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of a BatchNorm's input, weight and bias, with the channels second."""
+    return torch.ops.aten.native_batch_norm_backward(
+        grad,
+        x,
+        norm.weight,
+        running_mean=norm.mean,
+        running_var=norm.var,
+        save_mean=norm.mean,
+        save_invstd=(norm.var + norm.eps).rsqrt(),
+        train=batch_statistics,
+        eps=norm.eps,
+        output_mask=[input_grad, True, True],
+    )
+
+
+def _norm_backward_in_place(
+    grad: Tensor, x: Tensor, norm: NormParams, batch_statistics: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same for images. The input's gradient is written over `grad`, a piece at a time."""
+    pieces = list(zip(*(image.flatten(0, 2).chunk(_PIECES) for image in (grad, x)), strict=True))
+    shares = [_norm_backward(a, b, norm, batch_statistics, input_grad=False)[1:] for a, b in pieces]
+    grad_weight, grad_bias = (torch.stack(each).sum(0) for each in zip(*shares, strict=True))
+    gain = norm.weight * (norm.var + norm.eps).rsqrt()
+    per_value = gain / -x[..., 0].numel() if batch_statistics else torch.zeros_like(gain)
+    through_statistics = (norm.mean, norm.var, grad_weight * per_value, grad_bias * per_value)
+    for of_grad, of_x in pieces:
+        correction = F.batch_norm(of_x, *through_statistics, eps=norm.eps)
+        torch.addcmul(correction, of_grad, gain, out=of_grad)
+        del correction
+    return grad, grad_weight, grad_bias
 
 
 class TorchPrimitives(LibraryConvolutions):
@@ -177,17 +217,10 @@ class TorchPrimitives(LibraryConvolutions):
             behind_relu = leaky_backward(grad, activation, norm.leak, True, grad_input=activation)
         else:
             behind_relu = relu_backward(grad, activation, out=activation)
-        grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
-            nchw(behind_relu),
-            nchw(x),
-            norm.weight,
-            running_mean=norm.mean,
-            running_var=norm.var,
-            save_mean=norm.mean,
-            save_invstd=(norm.var + norm.eps).rsqrt(),
-            train=batch_statistics,
-            eps=norm.eps,
-            output_mask=[True, True, True],
+        if x.numel() >= _HUGE:
+            return _norm_backward_in_place(behind_relu, x, norm, batch_statistics)
+        grad_x, grad_weight, grad_bias = _norm_backward(
+            nchw(behind_relu), nchw(x), norm, batch_statistics
         )
         return nhwc(grad_x), grad_weight, grad_bias
 
