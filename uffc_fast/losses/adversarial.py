@@ -1,6 +1,6 @@
 """LaMa's GAN terms, from the discriminator's logits and features."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ def generator_loss(fake_logits: Tensor) -> Tensor:
     return _softplus(-fake_logits).mean()
 
 
-def feature_matching(fake: Sequence[Tensor], real: Sequence[Tensor], squared: bool) -> Tensor:
+def feature_matching(fake: Sequence[Tensor], real: Iterable[Tensor], squared: bool) -> Tensor:
     """The mean distance, `squared` or absolute, between the discriminator's activations."""
     distance = squared_distance if squared else _absolute_distance
     distances = [distance(a, b.detach()) for a, b in zip(fake, real, strict=True)]

@@ -42,9 +42,14 @@ def resnet(y: Tensor, t: Tensor, network: FrozenResNet) -> Tensor:
         return network.scale * _summed_in_step(network.comparisons(), y, t)
 
 
+def mae_depths(network: Mae) -> list[int]:
+    """A quarter, a half and three quarters of the encoder's depth."""
+    return sorted({max(1, network.config.num_hidden_layers * i // 4) for i in (1, 2, 3)})
+
+
 def mae(y: Tensor, t: Tensor, network: Mae) -> Tensor:
-    """At a quarter, a half and three quarters of the encoder's depth."""
-    depths = sorted({max(1, len(network.layers) * i // 4) for i in (1, 2, 3)})
+    """The squared distances between the features at `mae_depths`, summed."""
+    depths = mae_depths(network)
     with torch.autocast(y.device.type, enabled=False):
         return _summed(lambda image: network.features(image, depths), y, t)
 

@@ -94,11 +94,18 @@ class FourierBlock(nn.Module):
         self.first = FourierLayer(config)
         self.second = FourierLayer(config)
 
-    def forward(self, local: Tensor, global_: Tensor, lean: bool = False) -> tuple[Tensor, ...]:
-        inputs = Activation(local), Activation(global_)
-        hidden = self.first(*inputs, lean=lean)
-        new_local, new_global = self.second(*hidden, *inputs, lean=lean)
-        return new_local.value, new_global.value
+    def forward(
+        self, local: Tensor | Activation, global_: Tensor | Activation, lean: bool = False
+    ) -> tuple[Tensor | Activation, ...]:
+        """With `lean` the backward pass rebuilds the spectra, and every other block's input.
+
+        For that, a block that was given tensors returns `Activation`s, and the next one tensors.
+        """
+        inputs = [x if isinstance(x, Activation) else Activation(x) for x in (local, global_)]
+        outputs = self.second(*self.first(*inputs, lean=lean), *inputs, lean=lean)
+        if lean and isinstance(local, Tensor):
+            return outputs
+        return tuple(output.value for output in outputs)
 
 
 class SpatialBlock(nn.Module):

@@ -32,12 +32,17 @@ class Encoder(nn.Module):
         self.stages = nn.ModuleList([ConvNormRelu(4, width, 7), *down])
 
     def forward(
-        self, image: Tensor, mask: Tensor, priors: Sequence[Tensor] = ()
+        self, image: Tensor, mask: Tensor, priors: Sequence[Tensor] = (), roomy: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The last two stages' activations. `priors` are added to the first three."""
+        """The last two stages' activations. `priors` are added to the first three.
+
+        With `roomy`, the backward pass keeps each activation, and so need not rebuild it.
+        """
         x: Tensor | Activation = torch.cat((image * (1 - mask), mask), dim=1)
         for stage, prior in itertools.zip_longest(self.stages, priors):
             previous, x = x, stage(x, prior)
+            if roomy or prior is not None:  # to rebuild a sum would save nothing
+                x = ops.value(x)
         return ops.value(previous), ops.value(x)
 
     def frozen(self, dtype: torch.dtype) -> list[ops.Comparison] | None:
@@ -87,8 +92,8 @@ class Generator(nn.Module):
         self.decoder = Decoder(config.width)
         self.priors = Priors(config) if config.has_priors else None
         self.frozen = FrozenMae()
-        # How many parts the backward pass runs again: first the encoder and the unbiased units'
-        # spectra, which free the most for their time; then the blocks, and then the decoder.
+        # How many parts the backward pass runs again: first the encoder and what a `lean`
+        # block rebuilds, which free the most for their time; then the blocks, and then the decoder.
         self.recompute = 0
 
     def attach(self, mae: Mae) -> None:
@@ -112,7 +117,8 @@ class Generator(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """The bottleneck, and the prior feature that belongs to it."""
         if self.priors is None or features is None:
-            _, bottleneck = self.encoder(image, mask)
+            # If it alone runs again, it has the memory that the blocks have freed by then.
+            _, bottleneck = self.encoder(image, mask, roomy=self.recompute == 1)
             return bottleneck, None
         _, _, height, width = image.shape
         priors = self.priors(features, height, width)
@@ -147,7 +153,7 @@ class Generator(nn.Module):
                 parts = block(*parts, lean=True)
             else:
                 parts = self._run(rank, block, *parts)
-        x = torch.cat(parts, dim=1)
+        x = torch.cat([ops.value(part) for part in parts], dim=1)
         if self.priors is not None and attention is not None:
             x = self.priors.attend(x, attention, place=1)
         return self._run(len(self.blocks) + 1, self.decoder, x)

@@ -150,6 +150,10 @@ class Mae(nn.Module):
                 found.append(x[:, 1:])
         return found
 
+    def keep_only_features(self, depth: int) -> None:
+        """Free the layers that `features` up to `depth` does not run. Nothing else works then."""
+        del self.layers[depth:], self.decoder_layers[:]
+
     def _decoder_input(self, image: Tensor, hidden: Tensor, visible: int | None) -> Tensor:
         """`hidden` is boolean [B, 256]. At most `visible` patches of any image are not."""
         shown = F.pad(~hidden, (1, 0), value=True)[..., None]

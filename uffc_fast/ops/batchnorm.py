@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,21 +13,49 @@ from uffc_fast.ops.dispatch import Context, first_order, is_unmodified, uses_ref
 from uffc_fast.ops.tensors import accumulation_dtype, nchw, nhwc
 
 
-class Origin(NamedTuple):
-    """What a ReLU's output can be computed again from: the BatchNorm before it, and its input."""
+class Rebuilder:
+    """Computes an image again for the first of its readers, and holds it until the last."""
+
+    def __init__(self, eps: float) -> None:
+        self.readers = 0
+        self._eps = eps
+        self._image: Tensor | None = None
+
+    def take(self, primitives: Primitives, tensors: Sequence[Tensor]) -> Tensor:
+        """The image whose `Origin` has those `tensors`."""
+        image = self._image
+        if image is None:
+            raw, weight, bias, mean, var, residual = tensors
+            norm = NormParams(weight, bias, mean, var, self._eps)
+            image = primitives.norm_relu(raw, norm, residual)
+        self.readers -= 1
+        self._image = image if self.readers > 0 else None
+        return image
+
+
+@dataclass
+class Origin:
+    """What a ReLU's output can be computed again from: the BatchNorm before it, and its input.
+
+    A Function saves `tensors`, so that recomputation may drop them, and keeps a `reader`.
+    """
 
     raw: Tensor  # [B, H, W, C]
     norm: NormParams
+    residual: Tensor | None = None  # an image that was added to that output
 
-    def tensors(self) -> tuple[Tensor, ...]:
-        """What a Function saves for `rebuilt`, beside the norm's `eps`."""
-        return self.raw, self.norm.weight, self.norm.bias, self.norm.mean, self.norm.var
+    def __post_init__(self) -> None:
+        self._rebuilder = Rebuilder(self.norm.eps)
 
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """For the reader's `take`."""
+        norm = self.norm
+        return self.raw, norm.weight, norm.bias, norm.mean, norm.var, self.residual
 
-def rebuilt(primitives: Primitives, tensors: Sequence[Tensor], eps: float) -> Tensor:
-    """The image whose `Origin` has those `tensors`."""
-    raw, weight, bias, mean, var = tensors
-    return primitives.norm_relu(raw, NormParams(weight, bias, mean, var, eps), residual=None)
+    def reader(self) -> Rebuilder:
+        """For one Function whose backward pass will need the image."""
+        self._rebuilder.readers += 1
+        return self._rebuilder
 
 
 @dataclass
@@ -157,10 +184,11 @@ def _fused(
         if offset is not None:
             true_mean = true_mean + offset.detach()
         _update_statistics(norm, true_mean, var * (divisor**2 * count / (count - 1)))
-    if residual is not None or not out.requires_grad:
+    if not out.requires_grad:
         return Activation(nchw(out))
     settled = NormParams(weight.detach(), bias.detach(), mean, var, eps)
-    return Activation(nchw(out), Origin(raw.detach(), settled))
+    added = None if residual is None else residual.detach()
+    return Activation(nchw(out), Origin(raw.detach(), settled, added))
 
 
 def batch_norm_leaky_relu(x: Tensor, norm: nn.BatchNorm2d, leak: float, offset: Tensor) -> Tensor:

@@ -18,7 +18,6 @@ from uffc_fast.ops.batchnorm import (
     batch_norm_leaky_relu,
     is_fusible_norm,
     norm_relu,
-    rebuilt,
     value,
 )
 from uffc_fast.ops.dispatch import Context, first_order, is_unmodified, needs_grad, uses_reference
@@ -51,11 +50,9 @@ class _Convolve(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.primitives = backends.primitives(x)
         ctx.geometry = geometry
-        if origin is None:
-            ctx.save_for_backward(weight, x)
-        else:
-            ctx.save_for_backward(weight, *origin.tensors())
-            ctx.eps = origin.norm.eps
+        ctx.save_for_backward(weight, *((x,) if origin is None else origin.tensors()))
+        # Without the weight's gradient, only the shape of `x` is read.
+        ctx.reader = origin.reader() if origin and ctx.needs_input_grad[1] else None
         out = ctx.primitives.convolve(x, weight, None, geometry, Epilogue(addend=addend))
         # Detached, since autograd forbids changing in place a view that a Function returned.
         parts = _parts(out, cut)
@@ -69,10 +66,9 @@ class _Convolve(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         if all(part is None for part in of_parts):
             return grad_alias, None, None, None, None, None
-        weight, x, *norm = ctx.saved_tensors
+        weight, *source = ctx.saved_tensors
         input_grad, weight_grad, addend_grad, *_ = ctx.needs_input_grad
-        if norm and weight_grad:  # or else only its shape is read
-            x = rebuilt(ctx.primitives, (x, *norm), ctx.eps)
+        x = source[0] if ctx.reader is None else ctx.reader.take(ctx.primitives, source)
         grad, *more = (
             x.new_zeros(shape) if part is None else part.contiguous()
             for part, shape in zip(of_parts, ctx.shapes, strict=True)

@@ -6,13 +6,18 @@ from torch import Tensor
 from uffc_fast.ops.dispatch import Context, first_order, uses_reference
 from uffc_fast.ops.tensors import accumulation_dtype
 
+_PIECES = 4  # of rows or tokens, so that on a CPU no whole copy is widened
+
 
 def mean_square(x: Tensor) -> Tensor:
     """In float32 or wider. It is for use inside a Function, whose backward pass has `slope`."""
     dtype = accumulation_dtype(x.dtype)
-    if x.is_cuda and not uses_reference():  # there a norm widens as it reads, with no copy
+    if uses_reference():
+        return x.to(dtype).square().mean()
+    if x.is_cuda:  # there a norm widens as it reads, with no copy
         return torch.linalg.vector_norm(x, dtype=dtype).square() / x.numel()
-    return x.to(dtype, copy=True).square_().mean()
+    pieces = x.chunk(_PIECES, dim=-2)
+    return torch.stack([p.to(dtype, copy=True).square_().sum() for p in pieces]).sum() / x.numel()
 
 
 def slope(x: Tensor, grad: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from uffc_fast.errors import InputError
 from uffc_fast.ops import backends, reference
 from uffc_fast.ops.backends.protocol import ConvolutionGrads, Epilogue, Geometry, Primitives
-from uffc_fast.ops.batchnorm import Origin, rebuilt
+from uffc_fast.ops.batchnorm import Origin
 from uffc_fast.ops.dispatch import Context, custom_op, first_order, needs_grad, uses_reference
 from uffc_fast.ops.reference import UnitWeights
 from uffc_fast.ops.tensors import compute_dtype, nchw, nhwc, spectrum_divisor, upcast
@@ -135,7 +135,7 @@ class _Unit(torch.autograd.Function):
         out, spectrum, hidden, delta = _unit_forward(
             ctx.backend, x, *weights, **ctx.options, dtype=dtype, for_backward=True
         )
-        ctx.eps = origin and origin.norm.eps
+        ctx.reader = origin and origin.reader()
         source = (spectrum,) if origin is None else origin.tensors()
         ctx.save_for_backward(hidden, delta, *weights, *source)
         return out
@@ -145,11 +145,11 @@ class _Unit(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, delta, *others = ctx.saved_tensors
         weights, source = others[:_WEIGHTS], others[_WEIGHTS:]
-        if ctx.eps is None:
+        if ctx.reader is None:
             (spectrum,) = source
         else:
             primitives = backends.primitives(grad, ctx.backend)
-            spectrum, _ = _spectrum(primitives, rebuilt(primitives, source, ctx.eps), hidden.dtype)
+            spectrum, _ = _spectrum(primitives, ctx.reader.take(primitives, source), hidden.dtype)
         grads = _unit_backward(
             ctx.backend, grad.contiguous(), spectrum, hidden, delta, *weights, **ctx.options
         )

@@ -25,6 +25,7 @@ from uffc_fast.training.config.schedule import adaclip_share, scheduled
 from uffc_fast.training.tasks.networks import Networks, set_adaclip_share
 from uffc_fast.training.tasks.protocol import FASTEST, MemorySettings, Terms, new_ema
 from uffc_fast.training.tasks.rates import damping
+from uffc_fast.training.tasks.seeds import seeded
 from uffc_fast.weights.models import save
 
 # From the generator's output and its batch to a scalar.
@@ -80,6 +81,8 @@ class Inpainting:
 
         self.resnet = networks.resnet
         self.mae = networks.mae
+        if self.mae is not None and self.mae is not self.model.frozen.mae:
+            self.mae.keep_only_features(max(perceptual.mae_depths(self.mae)))
         for network in self.frozen():
             network.to(device, getattr(torch, self.precision))
 
@@ -176,13 +179,15 @@ class Inpainting:
                             loss = term(leaf, batch.part(rows)) * share
                         grad_y[rows] += torch.autograd.grad(loss * weight, leaf)[0]
                     terms[name] += loss.detach()
+                    del leaf, loss  # which would keep `y` alive
         if self.discriminator is not None:
             with record_function("discriminator"):
                 terms |= self.gan_backward(y, batch, grad_y if phase.generator else None, scale)
+        total = seeded([output], [grad_y])
+        del output, y, grad_y
         if phase.generator:
             with record_function("generator backward"):
-                output.backward(grad_y)
-        del output, y, grad_y
+                total.backward()
 
         if phase.r1:  # last, when the generator's activations are gone
             with record_function("r1"):
@@ -211,20 +216,18 @@ class Inpainting:
             fake_logits, fake_features = self.discriminator(leaf)
         terms: Terms = {}
         if grad_y is not None:
-            outputs = [fake_logits, *fake_features]
-            terms, seeds = self._generator_terms(outputs, real_features, scale)
-            grad_y += torch.autograd.grad(outputs, leaf, seeds, retain_graph=True)[0]
-            del outputs, seeds
+            terms, loss = self._generator_loss([fake_logits, *fake_features], real_features, scale)
+            grad_y += torch.autograd.grad(loss, leaf, retain_graph=True)[0]
         del real_features, fake_features
 
         fake_loss = adversarial.fake_loss(fake_logits, batch.mask)
         (fake_loss * scale).backward(inputs=parameters)
         return terms | {"discriminator": (real_loss + fake_loss).detach()}
 
-    def _generator_terms(
+    def _generator_loss(
         self, fake_outputs: list[Tensor], real_features: list[Tensor], scale: Scale
-    ) -> tuple[Terms, tuple[Tensor, ...]]:
-        """The generator's GAN terms, and their gradients at the logits and features of the fakes.
+    ) -> tuple[Terms, Tensor]:
+        """The generator's GAN terms, and their scaled loss, from the fakes' logits and features.
 
         Their graph is apart from the discriminator's, which must be kept, and so is freed at once.
         `real_features` is emptied.
@@ -233,11 +236,11 @@ class Inpainting:
         logits, *features = leaves = [output.detach().requires_grad_() for output in fake_outputs]
         fooling = adversarial.generator_loss(logits)
         squared = weights.feature_distance == "squared"
-        matching = adversarial.feature_matching(features, real_features, squared)
-        real_features.clear()
+        one_by_one = (real_features.pop(0) for _ in features)
+        matching = adversarial.feature_matching(features, one_by_one, squared)
         loss = weights.adversarial * fooling + weights.feature_matching * matching
         terms = {"adversarial": fooling.detach(), "feature_matching": matching.detach()}
-        return terms, torch.autograd.grad(loss * scale, leaves)
+        return terms, seeded(fake_outputs, torch.autograd.grad(loss * scale, leaves))
 
     def r1_backward(self, image: Tensor, scale: Scale) -> Tensor:
         """Add lazy R1's gradient on `image`, times `scale`, to the discriminator's. Returns R1."""

@@ -248,6 +248,7 @@ class LibraryConvolutions:
             border.zero_()
         operands = (weight, None, Geometry(zero_padded=True), PLAIN, True, True)
         whole = self._copying_backward(inner, x, *operands)
+        del inner, border
         assert whole.x is not None and whole.weight is not None
         for (dim, end), of_strip in strips.items():
             strip = x.narrow(dim, end * _STRIP, _STRIP).contiguous()
