@@ -240,7 +240,7 @@ def skip_clip(
         x=x,
         ranges=ranges,
         logit=logit,
-        spectrum=y,
+        dc_bins=y[:, 0, 0],
         lines=transform.lines,
         bins=transform.bins,
         scale=transform.normalised(scale),

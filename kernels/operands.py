@@ -80,7 +80,7 @@ def _extend(
     grad: tl.tensor,
     extended: tl.tensor,
     position: tl.tensor,
-    weight: tl.tensor,
+    map_weights: tl.tensor,
     per_tap: tl.tensor,
     per_weight: tl.tensor,
     images: int,
@@ -88,7 +88,7 @@ def _extend(
     width: int,
     roll: int,
     N: tl.constexpr,
-    K: tl.constexpr,
+    PITCH: tl.constexpr,
     PAD: tl.constexpr,
     BP: tl.constexpr,
     BN: tl.constexpr,
@@ -120,7 +120,7 @@ def _extend(
     if position is not None:  # both of its gradients need only the batch's sum
         own = (e_row < height) & (e_column < width)
         for tap in range(TAPS):
-            w = tl.load(weight + (n * TAPS + tap) * (K + 1) + K, n < N, other=0.0).to(tl.float32)
+            w = tl.load(map_weights + (n * TAPS + tap) * PITCH, n < N, other=0.0).to(tl.float32)
             slot = (tl.program_id(1).to(tl.int64) * TAPS + tap) * area + e
             tl.store(per_tap + slot, tl.sum(total * w[None, :], 1), e < area)
             under = source(row, tap // 3 - 1, height, roll, PAD) * width
@@ -165,7 +165,7 @@ def _launch_extend(
         grad=grad,
         extended=extended,
         position=position,
-        weight=weight,
+        map_weights=weight[:, :, -1] if sums else None,
         per_tap=sums.per_tap if sums else None,
         per_weight=sums.per_weight if sums else None,
         images=images,
@@ -173,7 +173,7 @@ def _launch_extend(
         width=problem.width,
         roll=problem.roll,
         N=outputs,
-        K=pitch - 1,
+        PITCH=pitch,
         PAD=problem.pad,
         BP=_POSITIONS,
         BN=channels,
@@ -201,6 +201,7 @@ def _finish(
     per_tap: tl.tensor,
     per_weight: tl.tensor,
     grad_weight: tl.tensor,
+    grad_map_weights: tl.tensor,
     grad_position: tl.tensor,
     splits: int,
     shares: int,
@@ -219,19 +220,21 @@ def _finish(
 ) -> None:
     """Three sums in one launch: the weights, the position map's weights, and the map."""
     TAPS: tl.constexpr = 9 if PAD else 1
-    kind = grad_weight.dtype.element_ty
     MAP_WEIGHT_BLOCKS: tl.constexpr = (ROWS + MAP_WEIGHTS - 1) // MAP_WEIGHTS
     block = tl.program_id(0) - WEIGHT_BLOCKS
     if block < 0:
         if partials is not None:
             i = tl.program_id(0) * WEIGHTS + tl.arange(0, WEIGHTS)
             total = _column_sums(partials, splits, i, ROWS * K, 1)
-            tl.store(grad_weight + i // K * PITCH + i % K, total.to(kind), i < ROWS * K)
+            to = i // K * PITCH + i % K
+            tl.store(grad_weight + to, total.to(grad_weight.dtype.element_ty), i < ROWS * K)
     elif grad_position is not None:
         if block < MAP_WEIGHT_BLOCKS:
             j = block * MAP_WEIGHTS + tl.arange(0, MAP_WEIGHTS)
             last = _column_sums(per_weight, shares, j, ROWS, 32)
-            tl.store(grad_weight + j * PITCH + K, last.to(kind), j < ROWS)
+            tl.store(
+                grad_map_weights + j * PITCH, last.to(grad_map_weights.dtype.element_ty), j < ROWS
+            )
         else:
             p = (block - MAP_WEIGHT_BLOCKS) * MAP_ENTRIES + tl.arange(0, MAP_ENTRIES)
             area = (height + 2 * PAD).to(tl.int64) * (width + 2 * PAD)
@@ -271,7 +274,8 @@ def finish(
         partials=partials,
         per_tap=sums.per_tap if sums else None,
         per_weight=sums.per_weight if sums else None,
-        grad_weight=grad_weight,
+        grad_weight=None if partials is None else grad_weight,
+        grad_map_weights=None if position is None else grad_weight[:, :, -1],
         grad_position=grad_position,
         splits=0 if partials is None else len(partials),
         shares=len(sums.per_weight) if sums else 0,
@@ -289,50 +293,3 @@ def finish(
         MAP_ENTRIES=_MAP_ENTRIES,
     )
     return grad_position
-
-
-@kernel
-def _map_term(
-    position: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    height: int,
-    width: int,
-    roll: int,
-    N: tl.constexpr,
-    PITCH: tl.constexpr,
-    PAD: tl.constexpr,
-    BP: tl.constexpr,
-    BN: tl.constexpr,
-) -> None:
-    p = tl.program_id(0) * BP + tl.arange(0, BP)[:, None]
-    n = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
-    total = tl.zeros((BP, BN), tl.float32)
-    for tap in tl.static_range(9):
-        under = source(p // width, tap // 3 - 1, height, roll, PAD) * width
-        under += source(p % width, tap % 3 - 1, width, 0, PAD)
-        entry = tl.load(position + under, p < height * width, other=0.0)
-        map_weight = tl.load(weight + (n * 9 + tap + 1) * PITCH - 1, n < N, other=0.0)
-        total += entry.to(tl.float32) * map_weight.to(tl.float32)
-    tl.store(out + p.to(tl.int64) * N + n, total, (p < height * width) & (n < N))
-
-
-def map_term(position: Tensor, weight: Tensor, problem: Problem) -> Tensor:
-    """float32 [H, W, N]: what the position map adds to every image of a 3x3 convolution."""
-    outputs, _, pitch = weight.shape
-    out = position.new_empty(problem.height, problem.width, outputs, dtype=torch.float32)
-    channels = tile(outputs, 64)
-    _map_term[triton.cdiv(position.numel(), _POSITIONS), triton.cdiv(outputs, channels)](
-        position=position,
-        weight=weight,
-        out=out,
-        height=problem.height,
-        width=problem.width,
-        roll=problem.roll,
-        N=outputs,
-        PITCH=pitch,
-        PAD=problem.pad,
-        BP=_POSITIONS,
-        BN=channels,
-    )
-    return out

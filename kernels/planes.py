@@ -246,7 +246,7 @@ def from_planes_skip_clip(
     x: tl.tensor,
     ranges: tl.tensor,
     logit: tl.tensor,
-    spectrum: tl.tensor,
+    dc_bins: tl.tensor,
     lines: int,
     length: int,
     bins: int,
@@ -260,7 +260,7 @@ def from_planes_skip_clip(
     BP: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
-    """The dynamic skip from `x`, and AdaClip. The planes' mean comes from `spectrum`'s DC bins."""
+    """The dynamic skip from `x`, and AdaClip. The planes' mean comes from their `dc_bins`."""
     moved = _returned(planes, units, table, length, C, BP, BC)
     image = _place(length, BP)[0] // lines
     at, inside = _own_tile(length, C, BP, BC)
@@ -268,7 +268,7 @@ def from_planes_skip_clip(
     moved -= given
     if CLIP:
         c = tl.arange(0, ALL_CHANNELS)
-        dc = load_float32(spectrum + image * bins * (2 * C) + 2 * c, c < C)
+        dc = load_float32(dc_bins + image * bins * (2 * C) + 2 * c, c < C)
         moved += tl.load(ranges + image * 3) - tl.sum(dc) * (scale / C)
     moved *= branch_share(logit)
     v = given + moved

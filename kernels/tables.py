@@ -24,9 +24,9 @@ LONGEST_SIDE = 128  # of a plane. The products grow faster than the passes that 
 _STEP = tl.constexpr(STEP)
 
 
-def _laid_out(matrices: Tensor, inverse: bool, device: torch.device) -> Tensor:
+def _laid_out(matrices: Tensor, device: torch.device) -> Tensor:
     spare = -matrices.shape[-1] % STEP
-    padded = F.pad(matrices.mT if inverse else matrices, (0, spare, 0, spare))
+    padded = F.pad(matrices, (0, spare, 0, spare))
     return padded.contiguous().to(device, torch.float16)
 
 
@@ -34,21 +34,24 @@ def _waves(length: int) -> Tensor:
     return torch.fft.fft(torch.eye(length, dtype=torch.float64, device="cpu"))
 
 
-# Never dropped, since a CUDA graph may hold their addresses. All the lengths take 12 MiB.
+# Never dropped, since a CUDA graph may hold their addresses. All the lengths take 15 MiB.
 @functools.cache
 def for_rows(width: int, inverse: bool, device: torch.device) -> Tensor:
     """[1, outputs, inputs], between a row of an image and one of the halfway image."""
     parts = torch.view_as_real(_waves(width)).mT.flatten(0, 1)
-    return _laid_out(torch.cat((parts[:1], parts[2 : width + 1]))[None], inverse, device)
+    forward = torch.cat((parts[:1], parts[2 : width + 1]))[None]
+    return _laid_out(forward.mT if inverse else forward, device)
 
 
 @functools.cache
 def for_columns(height: int, inverse: bool, device: torch.device) -> Tensor:
-    """[real or imaginary, outputs, inputs], between the halfway image and the spectrum."""
+    """[3, outputs, inputs], between the halfway image and the spectrum.
+
+    Gauss's three products make a complex one. They take re + im, im and re, in that order.
+    """
     waves = _waves(height)
-    return _laid_out(
-        torch.stack((waves.real, -waves.imag if inverse else waves.imag)), False, device
-    )
+    re, im = waves.real, -waves.imag if inverse else waves.imag
+    return _laid_out(torch.stack((re, -re - im, im - re)), device)
 
 
 @device_function
@@ -92,13 +95,11 @@ def along_column(
     height: int,
 ) -> tuple:
     """`along_row` for the complex entries of a column."""
-    unit = _unit(tl.maximum(tl.abs(re), tl.abs(im)))
-    re, im = _in_units(re, unit), _in_units(im, unit)
-    wave_re = _block(table, 0, first_out, first_in, height)
-    wave_im = _block(table, 1, first_out, first_in, height)
+    unit = _unit(tl.abs(re) + tl.abs(im))
+    both = tl.dot(_block(table, 0, first_out, first_in, height), _in_units(re + im, unit))
     return (
-        (tl.dot(wave_re, re) - tl.dot(wave_im, im)) * unit,
-        tl.dot(wave_re, im, tl.dot(wave_im, re)) * unit,
+        tl.dot(_block(table, 1, first_out, first_in, height), _in_units(im, unit), both) * unit,
+        tl.dot(_block(table, 2, first_out, first_in, height), _in_units(re, unit), both) * unit,
     )
 
 

@@ -51,6 +51,13 @@ class Sums(NamedTuple):
     second_peaks: Tensor
 
 
+class MapTerm(NamedTuple):
+    """A position map, and its weights as [9, N]."""
+
+    position: Tensor
+    weights: Tensor
+
+
 def _flat(matrix: toom_cook.Matrix) -> tuple[float, ...]:
     return tuple(entry for row in matrix for entry in row)
 
@@ -253,12 +260,34 @@ def _to_weight(
         tl.store(out + (n * TAPS * TAPS + tap) * PITCH + k, v, k < C)
 
 
+@device_function
+def _map_window(
+    position: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    height: int,
+    width: int,
+    roll: int,
+    DILATION: tl.constexpr,
+) -> tuple:
+    """The 6x6 entries of a position map under a tile, each one number."""
+    entries = ()
+    for i in tl.static_range(6):
+        row, has_row = _read_from(top + (i - 1) * DILATION, height, True)
+        for j in tl.static_range(6):
+            column, has_column = _read_from(left + (j - 1) * DILATION, width, True)
+            at = unrolled(row, height, roll) * width + column
+            entries += (load_float32(position + at, has_row & has_column),)
+    return entries
+
+
 @kernel
 def _to_image(
     sums: tl.tensor,
     out: tl.tensor,
     signs: tl.tensor,
-    shared: tl.tensor,
+    position: tl.tensor,
+    map_weights: tl.tensor,
     bias: tl.tensor,
     addend: tl.tensor,
     residual: tl.tensor,
@@ -287,13 +316,18 @@ def _to_image(
     pixels = _both_axes(MATRIX, OUTPUTS, 6, points)
     scale = _peak(filter_peaks + tl.minimum(c, C - 1)) / _OPERAND_PEAK
     scale *= tl.load(peaks + tl.program_id(0))
+    if position is not None:  # one more channel, which is convolved directly
+        window, taps = _map_window(position, top, left, height, width, roll, DILATION), ()
+        for tap in tl.static_range(9):
+            taps += (load_float32(map_weights + tap * C + c, c < C),)
     for pixel in tl.static_range(OUTPUTS * OUTPUTS):
         row, column = top + pixel // OUTPUTS * DILATION, left + pixel % OUTPUTS * DILATION
         exists = (row < height) & (column < width)
         in_image = (unrolled(row, height, roll) * width + column).to(tl.int64)
         v = pixels[pixel] * scale
-        if shared is not None:
-            v += tl.load(shared + in_image * C + c, exists & (c < C), other=0.0)
+        if position is not None:
+            for tap in tl.static_range(9):
+                v += window[(pixel // 4 + tap // 3) * 6 + pixel % 4 + tap % 3] * taps[tap]
         m = image * height * width + in_image
         store_with_epilogue(
             v,
@@ -602,7 +636,7 @@ class TritonTransforms:
         sums: Sums,
         tiles: Tiles,
         run: range,
-        shared: Tensor | None,
+        map_term: MapTerm | None,
         epilogue: Epilogue,
         out: Tensor,
         signs: Tensor | None,
@@ -614,7 +648,8 @@ class TritonTransforms:
             sums=sums.points,
             out=out,
             signs=signs,
-            shared=shared,
+            position=map_term and map_term.position,
+            map_weights=map_term and map_term.weights,
             peaks=sums.first_peaks,
             filter_peaks=sums.second_peaks.expand(out.shape[-1]).contiguous(),
             first_tile=run.start,
@@ -671,8 +706,8 @@ class TritonTransforms:
         )
         return out
 
-    def map_term(self, position: Tensor, taps: Tensor, tiles: Tiles) -> Tensor:
-        return operands.map_term(position.contiguous(), taps, _problem(tiles))
+    def map_term(self, position: Tensor, taps: Tensor, tiles: Tiles) -> MapTerm:
+        return MapTerm(position.contiguous(), taps[:, :, -1].T.contiguous())
 
     def map_gradient(
         self, grad: Tensor, position: Tensor, taps: Tensor, tiles: Tiles, out: Tensor

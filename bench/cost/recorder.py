@@ -37,8 +37,10 @@ def _flops(name: str, keywords: dict[str, Any]) -> int:
     """Of the Triton kernels whose keywords say how much they multiply; otherwise 0."""
     if name == "_linear_product":
         return 2 * keywords["tokens"] * keywords["weight"].numel()
-    table = keywords.get("table")  # of a Fourier pass
-    return 0 if table is None else 2 * keywords["planes"].numel() * table[:, 0].numel()
+    if (table := keywords.get("table")) is None:
+        return 0
+    products, _, side = table.shape  # a Fourier pass has one for real values, or three for complex
+    return keywords["planes"].numel() * side * (2 if products == 1 else products)
 
 
 class Recorder(TorchDispatchMode):

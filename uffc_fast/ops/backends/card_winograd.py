@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from uffc_fast.kernels.winograd import MOST_DILATION, Scaled, Sums, TritonTransforms
+from uffc_fast.kernels.winograd import MOST_DILATION, MapTerm, Scaled, Sums, TritonTransforms
 from uffc_fast.ops.backends import winograd
 from uffc_fast.ops.backends.protocol import PLAIN, ConvolutionGrads, Epilogue, Geometry
 from uffc_fast.ops.constants import derived
@@ -28,7 +28,7 @@ def _zero_padded_input_gradient(
     return out
 
 
-class CardWinograd(winograd.Winograd[Scaled, Scaled, Sums, Sums]):
+class CardWinograd(winograd.Winograd[Scaled, Scaled, Sums, Sums, MapTerm]):
     """`Winograd` on Triton's transforms."""
 
     def __init__(self) -> None:

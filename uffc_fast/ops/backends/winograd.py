@@ -19,9 +19,10 @@ Operand = TypeVar("Operand")
 Weights = TypeVar("Weights")
 Sums = TypeVar("Sums")
 WeightSums = TypeVar("WeightSums")
+MapTerm = TypeVar("MapTerm")
 
 
-class Transforms(Protocol[Operand, Weights, Sums, WeightSums]):
+class Transforms(Protocol[Operand, Weights, Sums, WeightSums, MapTerm]):
     """The products, and the passes round them.
 
     T counts the tiles of a `run`, K input channels and N output channels. `taps` are weights as
@@ -61,12 +62,12 @@ class Transforms(Protocol[Operand, Weights, Sums, WeightSums]):
         sums: Sums,
         tiles: Tiles,
         run: range,
-        shared: Tensor | None,
+        map_term: MapTerm | None,
         epilogue: Epilogue,
         out: Tensor,
         signs: Tensor | None,
     ) -> None:
-        """Write the tiles in `run` of `out` and of any `signs`. `shared` is from `map_term`."""
+        """Write the tiles in `run` of `out` and of any `signs`."""
 
     def input_gradient(
         self,
@@ -85,8 +86,8 @@ class Transforms(Protocol[Operand, Weights, Sums, WeightSums]):
     def weight_gradient(self, sums: WeightSums, weight: Tensor) -> Tensor:
         """The gradient of `weight`'s taps, without the values of any position map's channel."""
 
-    def map_term(self, position: Tensor, taps: Tensor, tiles: Tiles) -> Tensor:
-        """float32 [H, W, N]: what the map `position` adds to every image."""
+    def map_term(self, position: Tensor, taps: Tensor, tiles: Tiles) -> MapTerm:
+        """What the map `position` adds to every image, in whatever form `outputs` takes it."""
 
     def map_gradient(
         self, grad: Tensor, position: Tensor, taps: Tensor, tiles: Tiles, out: Tensor
@@ -115,10 +116,10 @@ def runs(tiles: Tiles, longest: int | None) -> Iterator[range]:
     return (range(total * i // count, total * (i + 1) // count) for i in range(count))
 
 
-class Winograd(Generic[Operand, Weights, Sums, WeightSums]):
+class Winograd(Generic[Operand, Weights, Sums, WeightSums, MapTerm]):
     """The convolution primitives, for the calls to which it `applies`."""
 
-    def __init__(self, transforms: Transforms[Operand, Weights, Sums, WeightSums]) -> None:
+    def __init__(self, transforms: Transforms[Operand, Weights, Sums, WeightSums, MapTerm]) -> None:
         self._transforms = transforms
 
     def _weights(self, weight: Tensor, like: Tensor, adjoint: bool) -> Weights:
@@ -140,11 +141,11 @@ class Winograd(Generic[Operand, Weights, Sums, WeightSums]):
         """`Primitives.convolve`. Any `signs` are filled with the result's sign bits."""
         transforms, tiles = self._transforms, tiles_of(x, weight, geometry)
         weights = self._weights(weight, like=x, adjoint=False)
-        shared = None if position is None else transforms.map_term(position, by_taps(weight), tiles)
+        term = None if position is None else transforms.map_term(position, by_taps(weight), tiles)
         out = x.new_empty(tiles.batch, tiles.height, tiles.width, len(weight))
         for run in runs(tiles, transforms.forward_run):
             sums = transforms.multiply(transforms.inputs(x, tiles, run), weights, adjoint=False)
-            transforms.outputs(sums, tiles, run, shared, epilogue, out, signs)
+            transforms.outputs(sums, tiles, run, term, epilogue, out, signs)
             del sums
         return out
 

@@ -169,14 +169,14 @@ class CpuTransforms:
         sums: _Product,
         tiles: Tiles,
         run: range,
-        shared: Tensor | None,
+        map_term: Tensor | None,
         epilogue: Epilogue,
         out: Tensor,
         signs: Tensor | None,
     ) -> None:
         where, addresses = _run(passes.module(), tiles, run, _OUTPUT), passes.Addresses()
         to = addresses.destination(out, epilogue, signs)
-        sums.write(passes.module().TiledOutput4(where, addresses.image(shared), to), addresses)
+        sums.write(passes.module().TiledOutput4(where, addresses.image(map_term), to), addresses)
 
     def input_gradient(
         self,
