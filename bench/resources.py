@@ -194,11 +194,26 @@ def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int
     kernels.convolve_with_signs(picture, stem, Geometry(), Epilogue(bias[:64], relu=True))
     half_sums = kernel_primitives.KernelPrimitives(None, capability, kernel_primitives.HALF_SUMS)
     half_sums.convolve(x.half(), weight.half(), None, Geometry())
+    _with_norms(x, picture, stem)
+    kernels.convolve(x, weight[:, :, :1, :1].contiguous().transpose(0, 1), None, Geometry())
+    kernels.difference(x, x)
     strided = Geometry(stride=2)
     halved = kernels.convolve(x, weight, None, strided, Epilogue(bias, relu=True))
     kernels.convolve(halved, weight, None, Geometry(transposed=True), Epilogue(bias, relu=True))
     kernel_primitives._CUDNN.convolve(x, weight, None, strided, Epilogue(bias, relu=True))
     kernels.convolve_backward(halved, x, weight, None, strided, Epilogue(addend=x))
+
+
+def _with_norms(x: torch.Tensor, picture: torch.Tensor, stem: torch.Tensor) -> None:
+    kernels, channels = backends.primitives(x, "triton"), x.shape[-1]
+    pointwise, wide = (torch.zeros(channels, channels, side, side) for side in (1, 3))
+    for image, weight, geometry, epilogue in (
+        (x, pointwise, Geometry(), Epilogue(addend=x)),
+        (x, wide, Geometry(transposed=True), Epilogue()),
+        (picture, stem, Geometry(), Epilogue()),
+    ):
+        gain = torch.zeros(len(weight))
+        kernels.convolve_with_norm(image, weight, geometry, epilogue, gain, gain, 1e-5, None)
 
 
 def _dilated_convolution(dtype: torch.dtype) -> None:

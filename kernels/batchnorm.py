@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from uffc_fast.kernels.launch import device_function, kernel, tile
+from uffc_fast.kernels.launch import device_function, kernel, load_float32, tile
 
 _TILE = 2048
 _MOST_RUNS = 256  # programs that share a reduction's rows
@@ -73,6 +73,28 @@ def _merge(count: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tuple:
     return total, merged, tl.sum(spread, 0, keep_dims=True)
 
 
+@device_function
+def _store_run(
+    runs: tl.tensor, run: tl.tensor, moments: tl.tuple, c: tl.tensor, C: tl.constexpr
+) -> None:
+    """`moments` are as `_merge` returns them."""
+    count, mean, spread = moments
+    first = runs + run.to(tl.int64) * (3 * C) + c
+    tl.store(first, count + tl.zeros_like(mean), c < C)
+    tl.store(first + C, mean, c < C)
+    tl.store(first + 2 * C, spread / tl.maximum(count, 1.0), c < C)
+
+
+@device_function
+def note_moments(
+    v: tl.tensor, exists: tl.tensor, runs: tl.tensor, run: tl.tensor, c: tl.tensor, C: tl.constexpr
+) -> None:
+    """Write the rows of the tile `v` that exist as one of the `runs` that `merged` takes."""
+    count = exists.to(tl.float32)[:, None]
+    v = tl.where(exists[:, None], v.to(tl.float32), 0.0)
+    _store_run(runs, run, _merge(count, v, 0.0), c[None, :], C)
+
+
 @kernel
 def _partial_moments(
     x: tl.tensor,
@@ -92,33 +114,25 @@ def _partial_moments(
         step = tl.where(valid, v - mean, 0.0)
         mean += step * (1 / tl.maximum(count, 1.0))
         squares += step * (v - mean)
-    total, merged, spread = _merge(count, mean, squares)
-    partials += tl.program_id(0) * 3 * C + c
-    tl.store(partials, total + tl.zeros_like(merged), c < C)
-    tl.store(partials + C, merged, c < C)
-    tl.store(partials + 2 * C, spread, c < C)
+    _store_run(partials, tl.program_id(0), _merge(count, mean, squares), c, C)
 
 
 @kernel
 def _moments(
     partials: tl.tensor,
-    mean: tl.tensor,
-    var: tl.tensor,
+    out: tl.tensor,
     runs: int,
     C: tl.constexpr,
     RUNS: tl.constexpr,
     BC: tl.constexpr,
 ) -> None:
-    c, run = _channels(BC), tl.arange(0, RUNS)[:, None]
-    partials += run * 3 * C + c
+    """Merge each RUNS of the `runs` into one."""
+    c, run = _channels(BC), tl.program_id(0) * RUNS + tl.arange(0, RUNS)[:, None]
+    partials += run.to(tl.int64) * (3 * C) + c
     inside = (run < runs) & (c < C)
-    total, merged, spread = _merge(
-        tl.load(partials, inside, other=0.0),
-        tl.load(partials + C, inside, other=0.0),
-        tl.load(partials + 2 * C, inside, other=0.0),
-    )
-    tl.store(mean + c, merged, c < C)
-    tl.store(var + c, spread / tl.maximum(total, 1.0), c < C)
+    count, mean = load_float32(partials, inside), load_float32(partials + C, inside)
+    squares = count * load_float32(partials + 2 * C, inside)
+    _store_run(out, tl.program_id(0), _merge(count, mean, squares), c, C)
 
 
 @kernel
@@ -245,23 +259,31 @@ def _arguments(norm: Norm) -> dict[str, object]:
     }
 
 
+def new_runs(like: Tensor, count: int, channels: int) -> Tensor:
+    """Room for each channel's count, mean and variance in that many runs of pixels."""
+    return like.new_empty(count, 3, channels, dtype=torch.float32)
+
+
+def merged(runs: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the population variance of each channel, over all the `runs`."""
+    while len(runs) > 1:
+        count, _, channels = runs.shape
+        out = new_runs(runs, triton.cdiv(count, _MOST_RUNS), channels)
+        _moments[len(out), triton.cdiv(channels, _MERGED_CHANNELS)](
+            partials=runs, out=out, runs=count, C=channels, RUNS=_MOST_RUNS, BC=_MERGED_CHANNELS
+        )
+        runs = out
+    _, mean, var = runs[0]
+    return mean, var
+
+
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the population variance of each channel of an image, in float32."""
     tiling = _Tiling.of(x)
-    runs, across = tiling.reduction_grid()
-    partials = x.new_empty(runs, 3, tiling.C, dtype=torch.float32)
-    _partial_moments[runs, across](x=x, partials=partials, **tiling._asdict())
-    mean, var = partials.new_empty(tiling.C), partials.new_empty(tiling.C)
-    _moments[1, triton.cdiv(tiling.C, _MERGED_CHANNELS)](
-        partials=partials,
-        mean=mean,
-        var=var,
-        runs=runs,
-        C=tiling.C,
-        RUNS=_MOST_RUNS,
-        BC=_MERGED_CHANNELS,
-    )
-    return mean, var
+    count, across = tiling.reduction_grid()
+    runs = new_runs(x, count, tiling.C)
+    _partial_moments[count, across](x=x, partials=runs, **tiling._asdict())
+    return merged(runs)
 
 
 def forward(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:

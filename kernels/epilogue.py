@@ -29,8 +29,11 @@ def store_with_epilogue(
     RELU: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
-) -> None:
-    """Finish and store `v`: float32 [BM, BN], at positions `m` and channels from `first_n`."""
+) -> tl.tensor:
+    """Finish and store `v`: float32 [BM, BN], at positions `m` and channels from `first_n`.
+
+    It returns what it stored.
+    """
     row = m.to(tl.int64)[:, None]
     n = first_n + tl.arange(0, BN)[None, :]
     at = row * N + n
@@ -61,6 +64,7 @@ def store_with_epilogue(
             shut = load_float32(gate + at, inside) <= 0
         result = tl.where(shut, tl.zeros_like(result), result)
     tl.store(out + at, result, inside)
+    return result
 
 
 @kernel

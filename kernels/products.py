@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from uffc_fast.kernels.batchnorm import new_runs, note_moments
 from uffc_fast.kernels.epilogue import arguments, store_with_epilogue
 from uffc_fast.kernels.indexing import reader, source
 from uffc_fast.kernels.launch import device_function, kernel, tile, to_tf32
@@ -71,6 +72,7 @@ def _gather_product(
     position: tl.tensor,
     weight: tl.tensor,
     signs: tl.tensor,
+    runs: tl.tensor,
     bias: tl.tensor,
     addend: tl.tensor,
     residual: tl.tensor,
@@ -86,6 +88,7 @@ def _gather_product(
     ZERO_PADDED: tl.constexpr,
     STRIDE: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    OUTPUTS_LAST: tl.constexpr,
     ADDEND_PITCH: tl.constexpr,
     RELU: tl.constexpr,
     TF32: tl.constexpr,
@@ -122,12 +125,21 @@ def _gather_product(
         r = tl.where(tap < 3, above, tl.where(tap < 6, level, below))
         c = tl.where(tap % 3 == 0, left, tl.where(tap % 3 == 1, middle, right))
         rows = x + ((first_row + r) * (width + MARGIN) + c).to(tl.int64)[:, None] * K + k[None, :]
-        columns = packed + (safe_n[None, :] * TAPS + tap) * K + k[:, None]
+        if OUTPUTS_LAST:
+            columns, wanted = (
+                packed + k[:, None] * N + n[None, :],
+                (k < K)[:, None] & (n < N)[None, :],
+            )
+        else:
+            columns, wanted = (
+                packed + (safe_n[None, :] * TAPS + tap) * K + k[:, None],
+                (k < K)[:, None],
+            )
         if ADJOINT or (ZERO_PADDED or TRANSPOSED):
             a = tl.load(rows, ((r | c) >= 0)[:, None] & (k < K)[None, :], other=0.0)
         else:
             a = tl.load(rows, (k < K)[None, :], other=0.0)
-        b = tl.load(columns, (k < K)[:, None], other=0.0)
+        b = tl.load(columns, wanted, other=0.0)
         if HALF_SUMS:  # a GeForce card multiplies twice as fast so
             total += tl.dot(a, b, out_dtype=tl.float16).to(tl.float32)
         else:
@@ -147,7 +159,7 @@ def _gather_product(
         pixel = (2 * line + odd_row) * (2 * width) + 2 * column + odd_column
         m = tl.where(m < positions, pixel, 4 * positions)
         positions *= 4
-    store_with_epilogue(
+    stored = store_with_epilogue(
         total,
         m,
         first_n,
@@ -164,6 +176,9 @@ def _gather_product(
         BM,
         BN,
     )
+    if runs is not None:
+        run = program // ACROSS * 4 + tl.program_id(0) % 4 if TRANSPOSED else program // ACROSS
+        note_moments(stored, m < positions, runs, run, n, N)
 
 
 @kernel
@@ -269,6 +284,11 @@ class TritonProducts:
         tilings = _tilings(dtype, problem.tf32, outputs, inputs)
         return tilings[cls.best_tiling(problem, dtype, outputs, inputs)]
 
+    def runs_for(self, x: Tensor, problem: Problem, outputs: int) -> Tensor:
+        """Room for the moments of each row of `gather_product`'s tiles."""
+        down, _ = self.tiles(problem, x.dtype, outputs, x.shape[-1]).of_output
+        return new_runs(x, problem.programs(outputs, (down, outputs)), outputs)
+
     def gather_product(
         self,
         x: Tensor,
@@ -280,13 +300,19 @@ class TritonProducts:
         weight: Tensor | None = None,
         signs: Tensor | None = None,
         adjoint: bool = False,
+        runs: Tensor | None = None,
     ) -> Tensor:
+        """It also fills any `runs`, which are from `runs_for`, with the result's moments.
+
+        With one tap, `packed` may be the transpose of contiguous weights.
+        """
         outputs, _, inputs = packed.shape
         out = x.new_empty(*problem.output_shape, outputs)
         keywords = {
             "position": position,
             "weight": weight,
             "signs": signs,
+            "runs": runs,
             "K": inputs,
             "N": outputs,
             "PAD": problem.pad,
@@ -294,6 +320,7 @@ class TritonProducts:
             "ZERO_PADDED": problem.zero_padded,
             "STRIDE": problem.stride,
             "TRANSPOSED": problem.transposed,
+            "OUTPUTS_LAST": not packed.is_contiguous(),
             "TF32": problem.tf32,
             "HALF_SUMS": problem.half_sums,
             **arguments(epilogue),

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from uffc_fast.kernels.batchnorm import new_runs, note_moments
 from uffc_fast.kernels.epilogue import arguments, store_with_epilogue
 from uffc_fast.kernels.indexing import reflected
 from uffc_fast.kernels.launch import kernel, tile
@@ -25,6 +26,7 @@ def _stem_product(
     packed: tl.tensor,
     out: tl.tensor,
     signs: tl.tensor,
+    runs: tl.tensor,
     bias: tl.tensor,
     addend: tl.tensor,
     residual: tl.tensor,
@@ -53,7 +55,7 @@ def _stem_product(
         a = tl.load(x + source[:, None] + in_row, (k < 28)[None, :], other=0.0)
         b = tl.load(packed + (n[None, :] * 7 + tap_row) * 32 + k[:, None])
         total = tl.dot(a, b, total)
-    store_with_epilogue(
+    stored = store_with_epilogue(
         total,
         m,
         first_n,
@@ -70,6 +72,8 @@ def _stem_product(
         BM,
         BN,
     )
+    if runs is not None:
+        note_moments(stored, m < positions, runs, tl.program_id(0), first_n + tl.arange(0, BN), N)
 
 
 def pack(weight: Tensor, like: Tensor) -> Tensor:
@@ -77,8 +81,19 @@ def pack(weight: Tensor, like: Tensor) -> Tensor:
     return F.pad(weight.to(like.dtype).permute(0, 2, 3, 1).flatten(2), (0, 4))
 
 
-def stem_product(x: Tensor, packed: Tensor, epilogue: Epilogue, signs: Tensor | None) -> Tensor:
-    """`epilogue` of the convolution of the image `x`. Any `signs` are filled with its sign bits."""
+def runs_for(x: Tensor, outputs: int) -> Tensor:
+    """Room for the moments of each row of `stem_product`'s tiles."""
+    return new_runs(x, triton.cdiv(x.shape[:-1].numel(), _POSITIONS), outputs)
+
+
+def stem_product(
+    x: Tensor,
+    packed: Tensor,
+    epilogue: Epilogue,
+    signs: Tensor | None = None,
+    runs: Tensor | None = None,
+) -> Tensor:
+    """`epilogue` of the convolution of the image `x`. It fills any sign bits, and any `runs`."""
     batch, height, width, _ = x.shape
     positions, outputs = batch * height * width, len(packed)
     out, across = x.new_empty(batch, height, width, outputs), tile(outputs, _MOST_OUTPUTS)
@@ -87,6 +102,7 @@ def stem_product(x: Tensor, packed: Tensor, epilogue: Epilogue, signs: Tensor | 
         packed=packed,
         out=out,
         signs=signs,
+        runs=runs,
         positions=positions,
         height=height,
         width=width,

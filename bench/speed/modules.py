@@ -58,6 +58,8 @@ PRIMITIVES = (
     "batch_norm_relu",
     "norm_relu_backward",
     "convolve_with_signs",
+    "convolve_with_norm",
+    "difference",
     "gate",
 )
 _BRANCH_GAIN = 0.1
@@ -100,6 +102,8 @@ def _arguments(name: str, shape: Shape, channels: int, dtype: torch.dtype) -> tu
         "batch_norm_relu": (x, norm.weight, norm.bias, norm.eps, grad),
         "norm_relu_backward": (grad, x, norm, True),
         "convolve_with_signs": (x, pointwise, Geometry(), clear_of_the_kink),
+        "convolve_with_norm": (x, pointwise, Geometry(), Epilogue(), gain, bias, norm.eps, grad),
+        "difference": (x, grad),
         "gate": (grad, pack_signs(x.relu())),
     }
     return arguments[name]

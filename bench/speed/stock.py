@@ -128,24 +128,27 @@ class StockStep(Inpainting):
         whichever is asked for, so taking them outside would do the weights' products twice.
         """
         assert self.discriminator is not None
-        weights = self.config.loss
+        weights, parameters = self.config.loss, list(self.discriminator.parameters())
         with self.autocast():
             real_logits, real_features = self.discriminator(batch.image)
+        real_loss = adversarial.real_loss(real_logits)
+        of_real = torch.autograd.grad(real_loss * scale, parameters)
+        with self.autocast():
             fake_logits, fake_features = self.discriminator(y)
         fooling = adversarial.generator_loss(fake_logits)
         matching = adversarial.feature_matching(
             fake_features, real_features, squared=weights.feature_distance == "squared"
         )
-        judging = adversarial.discriminator_loss(real_logits, fake_logits, batch.mask)
+        fake_loss = adversarial.fake_loss(fake_logits, batch.mask)
         loss = weights.adversarial * fooling + weights.feature_matching * matching
         (grad_y,) = torch.autograd.grad(loss * scale, y, retain_graph=True)
-        grads = torch.autograd.grad(judging * scale, list(self.discriminator.parameters()))
+        of_fake = torch.autograd.grad(fake_loss * scale, parameters)
         terms = {
             "adversarial": fooling.detach(),
             "feature_matching": matching.detach(),
-            "discriminator": judging.detach(),
+            "discriminator": (real_loss + fake_loss).detach(),
         }
-        return terms, grad_y, grads
+        return terms, grad_y, tuple(map(torch.add, of_real, of_fake))
 
     def gan_backward(self, y: Tensor, batch: Batch, grad_y: Tensor | None, scale: Scale) -> Terms:
         if self._compiler is eager or grad_y is None:

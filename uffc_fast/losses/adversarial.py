@@ -15,7 +15,7 @@ def _softplus(logits: Tensor) -> Tensor:
 
 
 def _absolute_distance(a: Tensor, b: Tensor) -> Tensor:
-    return (a - b).abs().mean(dtype=accumulation_dtype(a.dtype))
+    return (a - b.detach()).abs().mean(dtype=accumulation_dtype(a.dtype))
 
 
 def generator_loss(fake_logits: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def generator_loss(fake_logits: Tensor) -> Tensor:
 def feature_matching(fake: Sequence[Tensor], real: Iterable[Tensor], squared: bool) -> Tensor:
     """The mean distance, `squared` or absolute, between the discriminator's activations."""
     distance = squared_distance if squared else _absolute_distance
-    distances = [distance(a, b.detach()) for a, b in zip(fake, real, strict=True)]
+    distances = [distance(a, b) for a, b in zip(fake, real, strict=True)]
     return torch.stack(distances).mean()
 
 

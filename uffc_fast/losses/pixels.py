@@ -22,7 +22,11 @@ def l1_known(y: Tensor, t: Tensor, mask: Tensor) -> Tensor:
 
 def frequency(y: Tensor, t: Tensor) -> Tensor:
     """The mean magnitude of the orthonormal FFT of the difference."""
-    return torch.fft.fft2(y - t, norm="ortho").abs().mean()
+    height, width = y.shape[2:]
+    by_column = torch.fft.rfft2(y - t).abs().sum((0, 1, 2))
+    # The columns that a real FFT leaves out mirror these.
+    total = by_column.sum() + by_column[1 : (width + 1) // 2].sum()
+    return total / (y.numel() * math.sqrt(height * width))
 
 
 def wavelet(y: Tensor, t: Tensor) -> Tensor:

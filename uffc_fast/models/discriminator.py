@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from uffc_fast.ops import conv_norm_leaky_relu, penalised_convolve
+from uffc_fast.ops.tensors import compute_dtype
 
 
 class Discriminator(nn.Module):
@@ -25,7 +26,7 @@ class Discriminator(nn.Module):
 
     def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The logits, and the five activations before them."""
-        x, features = image.contiguous(memory_format=torch.channels_last), []
+        x, features = image.to(compute_dtype(image), memory_format=torch.channels_last), []
         for stage in self.children():
             x = conv_norm_leaky_relu(x, cast(nn.Sequential, stage))
             features.append(x)

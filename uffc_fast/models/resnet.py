@@ -84,7 +84,8 @@ class FrozenResNet(nn.Module):
 
     def stem_features(self, image: Tensor) -> Tensor:
         """What the first stage takes, from a normalised image."""
-        x = image.contiguous(memory_format=torch.channels_last)
+        dtype = cast(nn.Conv2d, self.stem[0]).weight.dtype
+        x = image.to(dtype, memory_format=torch.channels_last)
         stem = ops.FrozenBlock(cast(list[nn.Conv2d], list(self.stem)), is_residual=False)
         return F.max_pool2d(ops.frozen_blocks(x, [stem]), kernel_size=3, stride=2, padding=1)
 

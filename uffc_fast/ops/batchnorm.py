@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -93,6 +94,14 @@ def is_fusible_norm(norm: nn.Module) -> bool:
     return norm.affine and tracked and norm.momentum is not None
 
 
+class Normalised(NamedTuple):
+    """The results of `batch_norm_relu`, where the convolution before it has already made them."""
+
+    out: Tensor
+    mean: Tensor
+    var: Tensor
+
+
 class _NormRelu(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -104,9 +113,12 @@ class _NormRelu(torch.autograd.Function):
         stored: tuple[Tensor, Tensor] | None,
         eps: float,
         leak: float,
+        done: Normalised | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         primitives = backends.primitives(x)
-        if stored is None:
+        if done is not None:
+            out, mean, var = done
+        elif stored is None:
             out, mean, var = primitives.batch_norm_relu(x, weight, bias, eps, residual, leak)
         else:
             mean, var = stored
@@ -130,7 +142,8 @@ class _NormRelu(torch.autograd.Function):
             NormParams(weight, bias, mean, var, ctx.eps, ctx.leak),
             ctx.batch_statistics,
         )
-        return grad_x, grad_weight, grad_bias, grad if ctx.has_residual else None, None, None, None
+        grad_residual = grad if ctx.has_residual else None
+        return grad_x, grad_weight, grad_bias, grad_residual, None, None, None, None
 
 
 def _running_statistics(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
@@ -153,7 +166,12 @@ def _update_statistics(norm: nn.BatchNorm2d, mean: Tensor, unbiased_var: Tensor)
 
 
 def _fused(
-    x: Tensor, norm: nn.BatchNorm2d, residual: Tensor | None, offset: Tensor | None, divisor: float
+    x: Tensor,
+    norm: nn.BatchNorm2d,
+    residual: Tensor | None,
+    offset: Tensor | None,
+    divisor: float,
+    done: Normalised | None,
 ) -> Activation:
     dtype = accumulation_dtype(x.dtype)
     weight, bias = norm.weight.to(dtype), norm.bias.to(dtype)
@@ -177,7 +195,7 @@ def _fused(
 
     raw = nhwc(x)
     residual = None if residual is None else nhwc(residual.to(x.dtype))
-    out, mean, var = _NormRelu.apply(raw, weight, bias, residual, stored, eps, 0.0)
+    out, mean, var = _NormRelu.apply(raw, weight, bias, residual, stored, eps, 0.0, done)
 
     if norm.training and norm.momentum:
         true_mean = mean if divisor == 1 else mean * divisor
@@ -196,7 +214,7 @@ def batch_norm_leaky_relu(x: Tensor, norm: nn.BatchNorm2d, leak: float, offset: 
     dtype = accumulation_dtype(x.dtype)
     bias = norm.bias + 0 * offset  # the batch mean cancels it: its gradient is zero
     out, _, _ = _NormRelu.apply(
-        nhwc(x), norm.weight.to(dtype), bias.to(dtype), None, None, norm.eps, leak
+        nhwc(x), norm.weight.to(dtype), bias.to(dtype), None, None, norm.eps, leak, None
     )
     return nchw(out)
 
@@ -207,6 +225,7 @@ def norm_relu(
     residual: Tensor | Activation | None = None,
     offset: Tensor | None = None,
     divisor: float = 1.0,
+    done: Normalised | None = None,
 ) -> Activation:
     """residual + ReLU(norm(x + offset)).
 
@@ -216,6 +235,7 @@ def norm_relu(
         residual: added last.
         offset: the convolution's bias, if it has not been added. Only for a fusible `norm`.
         divisor: what `x` has been divided by, and the result will be (see `spectrum_divisor`).
+        done: the values, if they are known. Only for a fusible `norm` in training.
 
     Raises:
         InputError: `norm` is training, and `x` has one value a channel.
@@ -225,7 +245,7 @@ def norm_relu(
         out = x.add_(norm.bias, alpha=1 / divisor).relu_()
         return Activation(out if skip is None else out.add_(skip))
     if not uses_reference() and is_fusible_norm(norm):
-        return _fused(x, norm, skip, offset, divisor)
+        return _fused(x, norm, skip, offset, divisor, done)
     if divisor == 1:
         out = reference.norm_relu(x, norm)
     else:

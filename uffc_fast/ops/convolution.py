@@ -4,16 +4,18 @@ Stock PyTorch keeps a convolution's output, its ReLU and the padded copy of that
 first is kept: the next convolution rebuilds its input from it during the backward pass.
 """
 
+from dataclasses import dataclass
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from uffc_fast.ops import backends
-from uffc_fast.ops.backends.protocol import Epilogue, Geometry
+from uffc_fast.ops.backends.protocol import Epilogue, Geometry, Primitives
 from uffc_fast.ops.batchnorm import (
     Activation,
     FoldedNorm,
+    Normalised,
     Origin,
     batch_norm_leaky_relu,
     is_fusible_norm,
@@ -28,6 +30,31 @@ Convolution = nn.Conv2d | nn.ConvTranspose2d
 
 def _parts(image: Tensor, cut: int | None) -> tuple[Tensor, ...]:
     return (image,) if cut is None else image.tensor_split([cut], dim=-1)
+
+
+@dataclass
+class _ThenNorm:
+    """A BatchNorm in training, run with its convolution, whose kernel can find the statistics."""
+
+    norm: nn.BatchNorm2d
+    residual: Tensor | None
+    done: Normalised | None = None
+
+    def convolve(
+        self,
+        primitives: Primitives,
+        x: Tensor,
+        weight: Tensor,
+        geometry: Geometry,
+        epilogue: Epilogue,
+    ) -> Tensor:
+        """The convolution's own result. The others are left in `done`."""
+        norm, wide = self.norm, accumulation_dtype(x.dtype)
+        residual = None if self.residual is None else nhwc(self.residual.to(x.dtype))
+        affine = (norm.weight.to(wide), norm.bias.to(wide), norm.eps)
+        raw, *rest = primitives.convolve_with_norm(x, weight, geometry, epilogue, *affine, residual)
+        self.done = Normalised(*rest)
+        return raw
 
 
 class _Convolve(torch.autograd.Function):
@@ -46,6 +73,7 @@ class _Convolve(torch.autograd.Function):
         geometry: Geometry,
         origin: Origin | None,
         cut: int | None,
+        then: _ThenNorm | None,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.primitives = backends.primitives(x)
@@ -53,7 +81,10 @@ class _Convolve(torch.autograd.Function):
         ctx.save_for_backward(weight, *((x,) if origin is None else origin.tensors()))
         # Without the weight's gradient, only the shape of `x` is read.
         ctx.reader = origin.reader() if origin and ctx.needs_input_grad[1] else None
-        out = ctx.primitives.convolve(x, weight, None, geometry, Epilogue(addend=addend))
+        if then is None:
+            out = ctx.primitives.convolve(x, weight, None, geometry, Epilogue(addend=addend))
+        else:
+            out = then.convolve(ctx.primitives, x, weight, geometry, Epilogue(addend=addend))
         # Detached, since autograd forbids changing in place a view that a Function returned.
         parts = _parts(out, cut)
         ctx.shapes = [part.shape for part in parts]
@@ -65,7 +96,7 @@ class _Convolve(torch.autograd.Function):
         ctx: Context, grad_alias: Tensor | None, *of_parts: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         if all(part is None for part in of_parts):
-            return grad_alias, None, None, None, None, None
+            return grad_alias, None, None, None, None, None, None
         weight, *source = ctx.saved_tensors
         input_grad, weight_grad, addend_grad, *_ = ctx.needs_input_grad
         x = source[0] if ctx.reader is None else ctx.reader.take(ctx.primitives, source)
@@ -84,7 +115,7 @@ class _Convolve(torch.autograd.Function):
             weight_grad=weight_grad,
             more=more[0] if more else None,
         )
-        return grads.x, grads.weight, grad if addend_grad else None, None, None, None
+        return grads.x, grads.weight, grad if addend_grad else None, None, None, None, None
 
 
 class _PathToWeight(torch.autograd.Function):
@@ -178,15 +209,20 @@ def _without_bias(
     geometry: Geometry,
     plus: Tensor | None = None,
     cut: int | None = None,
+    then: _ThenNorm | None = None,
 ) -> list[Tensor]:
-    """The result; or, with no `plus`, its channels on either side of a `cut`."""
+    """The result; or, with no `plus`, its channels on either side of a `cut`.
+
+    It runs `then` only if a backward pass may follow.
+    """
     image, addend = _image(x), _as_addend(plus)
     if not needs_grad(image, weight, addend):
         primitives = backends.primitives(image)
         out = primitives.convolve(image, weight, None, geometry, Epilogue(addend=addend))
         return [nchw(part) for part in _parts(out, cut)]
     shared = x if isinstance(x, Activation) and image.dtype == x.value.dtype else None
-    alias, *parts = _Convolve.apply(image, weight, addend, geometry, shared and shared.origin, cut)
+    origin = shared and shared.origin
+    alias, *parts = _Convolve.apply(image, weight, addend, geometry, origin, cut, then)
     if shared is not None and image.requires_grad:
         shared.value = nchw(alias)
     return [nchw(part) for part in parts]
@@ -234,8 +270,11 @@ def conv_norm_relu(
         image, epilogue = _image(x), _folded(bias, plus, residual)
         out = backends.primitives(image).convolve(image, conv.weight, None, geometry, epilogue)
         return Activation(nchw(out))
-    (out,) = _without_bias(x, conv.weight, geometry, plus)
-    return norm_relu(out, norm, residual, offset=conv.bias, divisor=divisor)
+    then = None
+    if isinstance(norm, nn.BatchNorm2d) and norm.training and divisor == 1:
+        then = _ThenNorm(norm, None if residual is None else value(residual))
+    (out,) = _without_bias(x, conv.weight, geometry, plus, then=then)
+    return norm_relu(out, norm, residual, conv.bias, divisor, done=then.done if then else None)
 
 
 def pair_norm_relu(
@@ -279,7 +318,7 @@ def _with_separate_gradients(x: Tensor, conv: nn.Conv2d) -> Tensor:
         return conv._conv_forward(x, conv.weight, None)
     image = nhwc(x)
     zeros = _PathToWeight.apply(conv.weight, image.detach(), geometry)
-    _, out = _Convolve.apply(image, conv.weight.detach(), None, geometry, None, None)
+    _, out = _Convolve.apply(image, conv.weight.detach(), None, geometry, None, None, None)
     return nchw(_WithPath.apply(out, zeros))
 
 

@@ -3,43 +3,49 @@
 import torch
 from torch import Tensor
 
+from uffc_fast.ops import backends
 from uffc_fast.ops.dispatch import Context, first_order, uses_reference
-from uffc_fast.ops.tensors import accumulation_dtype
-
-_PIECES = 4  # of rows or tokens, so that on a CPU no whole copy is widened
+from uffc_fast.ops.tensors import nhwc, upcast
 
 
-def mean_square(x: Tensor) -> Tensor:
-    """In float32 or wider. It is for use inside a Function, whose backward pass has `slope`."""
-    dtype = accumulation_dtype(x.dtype)
-    if uses_reference():
-        return x.to(dtype).square().mean()
-    if x.is_cuda:  # there a norm widens as it reads, with no copy
-        return torch.linalg.vector_norm(x, dtype=dtype).square() / x.numel()
-    pieces = x.chunk(_PIECES, dim=-2)
-    return torch.stack([p.to(dtype, copy=True).square_().sum() for p in pieces]).sum() / x.numel()
+def slope(difference: Tensor, grad: Tensor) -> Tensor:
+    """What turns `difference` into its gradient, if `grad` is that of its mean square."""
+    return grad * (2 / difference.numel())
 
 
-def slope(x: Tensor, grad: Tensor) -> Tensor:
-    """The number that turns `x` into its gradient, if `grad` is that of its `mean_square`."""
-    return grad * (2 / x.numel())
-
-
-class _MeanSquare(torch.autograd.Function):
-    """Sums in float32 but keeps its input as it is; `mse_loss` would keep two float32 copies."""
+class _Distance(torch.autograd.Function):
+    """Sums in float32 but keeps one tensor as it is; `mse_loss` would keep two float32 copies."""
 
     @staticmethod
-    def forward(ctx: Context, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return mean_square(x)
+    def forward(ctx: Context, x: Tensor, target: Tensor) -> Tensor:
+        difference, distance = backends.primitives(x).difference(x, target)
+        ctx.save_for_backward(difference)
+        return distance
 
     @staticmethod
     @first_order
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
+        (difference,) = ctx.saved_tensors
+        return difference * slope(difference, grad), None
+
+
+class _MeanSquare(torch.autograd.Function):
+    """The same saving in stock operations."""
+
+    @staticmethod
+    def forward(ctx: Context, difference: Tensor) -> Tensor:
+        ctx.save_for_backward(difference)
+        return upcast(difference).square().mean()
+
+    @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Tensor:
-        (x,) = ctx.saved_tensors
-        return x * slope(x, grad)
+        (difference,) = ctx.saved_tensors
+        return difference * slope(difference, grad)
 
 
-def squared_distance(a: Tensor, b: Tensor) -> Tensor:
-    """The mean squared difference, in float32 or wider."""
-    return _MeanSquare.apply(a - b)
+def squared_distance(x: Tensor, target: Tensor) -> Tensor:
+    """The mean squared difference, in float32 or wider. The `target` gets no gradient."""
+    target = target.detach()
+    if uses_reference() or (x.shape, x.dtype) != (target.shape, target.dtype):
+        return _MeanSquare.apply(x - target)
+    return _Distance.apply(*(nhwc(t) if t.dim() == 4 else t.contiguous() for t in (x, target)))

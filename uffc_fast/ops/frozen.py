@@ -12,8 +12,10 @@ from uffc_fast.ops.backends.protocol import Epilogue, Geometry, Primitives
 from uffc_fast.ops.batchnorm import folded, is_fusible_norm
 from uffc_fast.ops.convolution import geometry_of, zero_padded_geometry_of
 from uffc_fast.ops.dispatch import Context, first_order, needs_grad, uses_reference
-from uffc_fast.ops.distance import mean_square, slope, squared_distance
+from uffc_fast.ops.distance import slope, squared_distance
 from uffc_fast.ops.tensors import nchw, nhwc
+
+_LONG_SIDE = 64  # pixels, from which mending two edges costs less than a pass
 
 
 class FrozenBlock(NamedTuple):
@@ -88,6 +90,23 @@ def _forward(
     return x, layers
 
 
+def _halving_backward(primitives: Primitives, grad: Tensor, conv: _Conv, layer: _Layer) -> Tensor:
+    """`_backward` of a reflected 3x3 convolution at stride 2, with the gate in its product.
+
+    It is a transposed convolution, but for the second row and column, which the padding repeats.
+    """
+    doubling, gate = Geometry(transposed=True), Epilogue(gate=layer.signs)
+    out = primitives.convolve(grad, conv.weight, None, doubling, gate)
+    for dim in (1, 2):
+        signs = layer.signs
+        if signs is not None:
+            signs = signs.view(*layer.shape[:-1], -1).narrow(dim, 0, 4).contiguous().view(-1)
+        strip = _Layer(out.narrow(dim, 0, 4).shape, signs)
+        mended = _backward(primitives, grad.narrow(dim, 0, 2).contiguous(), conv, strip, None)
+        out.narrow(dim, 1, 1).copy_(mended.narrow(dim, 1, 1))
+    return out
+
+
 def _backward(
     primitives: Primitives, grad: Tensor, conv: _Conv, layer: _Layer, addend: Tensor | None
 ) -> Tensor:
@@ -98,6 +117,9 @@ def _backward(
         turned = weight.transpose(0, 1)
         turned = turned if weight.shape[-1] == 1 else turned.flip(2, 3)
         return primitives.convolve(grad, turned, None, geometry, epilogue)
+    is_large = all(side >= _LONG_SIDE and side % 2 == 0 for side in layer.shape[1:3])
+    if geometry == Geometry(stride=2) and weight.shape[-1] == 3 and is_large and addend is None:
+        return _halving_backward(primitives, grad, conv, layer)
     # Only its shape is read. The library would copy a broadcast one, unless it is padded first.
     x = grad.new_empty(() if geometry.reflection(weight) else layer.shape).expand(layer.shape)
     found = primitives.convolve_backward(
@@ -121,10 +143,12 @@ class _FrozenBlocks(torch.autograd.Function):
         ctx.primitives = backends.primitives(x)
         ctx.blocks = blocks
         out, layers = _forward(ctx.primitives, x, blocks, keep_signs=True)
-        difference = None if target is None else out - target
+        difference = distance = None
+        if target is not None:
+            difference, distance = ctx.primitives.difference(out, target)
         ctx.shapes = [layer.shape for layer in layers]
         ctx.save_for_backward(difference, *(layer.signs for layer in layers))
-        return out.detach(), None if difference is None else mean_square(difference)
+        return out.detach(), distance
 
     @staticmethod
     @first_order

@@ -8,7 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
-from uffc_fast.kernels import batchnorm, fourier, linear, operands, reflection, stem
+from uffc_fast.kernels import batchnorm, distance, fourier, linear, operands, reflection, stem
 from uffc_fast.kernels.epilogue import apply, apply_
 from uffc_fast.kernels.extension import ExtensionProducts
 from uffc_fast.kernels.problem import TILINGS, Problem, Products, new_signs
@@ -116,6 +116,7 @@ class KernelPrimitives:
     spectrum_and_range = _fourier_method(fourier.spectrum_and_range)
     skip_clip_backward = _fourier_method(fourier.skip_clip_backward)
     spectrum_and_skip_backward = _fourier_method(fourier.spectrum_and_skip_backward)
+    difference = staticmethod(_on_its_device(distance.difference))
     norm_relu = staticmethod(_on_its_device(batchnorm.forward))
     norm_relu_backward = staticmethod(_on_its_device(batchnorm.backward))
 
@@ -151,7 +152,8 @@ class KernelPrimitives:
             return True
         if self._tiling == LIBRARY:
             _, weight, geometry = call.convolution
-            return geometry.reflection(weight) > 0 or not call.arguments["epilogue"].is_empty
+            has_pass = call.name == "convolve_with_norm" or not call.arguments["epilogue"].is_empty
+            return has_pass or geometry.reflection(weight) > 0
         if self._tiling == WINOGRAD:
             x, *_ = call.convolution
             worth_a_try = x.shape[:-1].numel() >= _LEAST_POSITIONS
@@ -232,6 +234,12 @@ class KernelPrimitives:
             return problem if problem.keeps_the_size and not problem.zero_padded else None
         return problem if problem.keeps_the_size or self._products.takes_strides else None
 
+    def _reads_in_place(self, x: Tensor, weight: Tensor) -> bool:
+        """Whether Triton takes 1x1 weights that a frozen layer's gradient has transposed."""
+        is_turned = weight.shape[-1] == 1 and weight.transpose(0, 1).is_contiguous()
+        is_half = x.dtype == weight.dtype != torch.float32
+        return is_turned and is_half and isinstance(self._products, TritonProducts)
+
     def _linear_problem(self, x: Tensor) -> Problem | None:
         """As a convolution of one row. None for what stays with cuBLAS."""
         if x.dtype == torch.float32 or self._capability < 80:
@@ -297,7 +305,10 @@ class KernelPrimitives:
         if (problem := self._problem(x, weight, geometry)) is None:
             out = _CUDNN.convolve(x, weight, position, geometry)
             return apply_(out, epilogue) if signs is None else apply(out, epilogue, out, signs)
-        packed = _packed(weight, x, problem)
+        if self._reads_in_place(x, weight) and position is None:
+            packed = weight.permute(0, 2, 3, 1).flatten(1, 2)
+        else:
+            packed = _packed(weight, x, problem)
         if position is None:
             return self._products.gather_product(x, packed, problem, epilogue, signs=signs)
         return self._products.gather_product(
@@ -397,6 +408,41 @@ class KernelPrimitives:
         mean, var = batchnorm.moments(x)
         norm = NormParams(weight=weight, bias=bias, mean=mean, var=var, eps=eps, leak=leak)
         return batchnorm.forward(x, norm, residual), mean, var
+
+    @_on_its_device
+    def convolve_with_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        geometry: Geometry,
+        epilogue: Epilogue,
+        gain: Tensor,
+        shift: Tensor,
+        eps: float,
+        residual: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        raw, runs = self._with_runs(x, weight, geometry, epilogue)
+        mean, var = batchnorm.moments(raw) if runs is None else batchnorm.merged(runs)
+        norm = NormParams(gain, shift, mean, var, eps)
+        return raw, batchnorm.forward(raw, norm, residual), mean, var
+
+    def _with_runs(
+        self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
+    ) -> tuple[Tensor, Tensor | None]:
+        """`convolve`, and the moments of its tiles if its kernel can note them."""
+        if self._takes_stem(x, weight, geometry):
+            runs = stem.runs_for(x, len(weight))
+            return stem.stem_product(x, stem.pack(weight, like=x), epilogue, runs=runs), runs
+        products, problem = self._products, self._problem(x, weight, geometry)
+        if (
+            problem is None
+            or not isinstance(products, TritonProducts)
+            or self._takes_winograd(x, weight, geometry)
+        ):
+            return self.convolve(x, weight, None, geometry, epilogue), None
+        packed = _packed(weight, x, problem)
+        runs = products.runs_for(x, problem, len(packed))
+        return products.gather_product(x, packed, problem, epilogue, runs=runs), runs
 
     @_on_its_device
     def gate(

@@ -236,6 +236,19 @@ class Primitives(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`norm_relu` with the batch's own mean and variance, which it returns too."""
 
+    def convolve_with_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        geometry: Geometry,
+        epilogue: Epilogue,
+        gain: Tensor,
+        shift: Tensor,
+        eps: float,
+        residual: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The result of `convolve`, and then those of `batch_norm_relu` with `gain` and `shift`."""
+
     def norm_relu(self, x: Tensor, norm: NormParams, residual: Tensor | None) -> Tensor:
         """residual + ReLU(BatchNorm(x))."""
 
@@ -246,6 +259,9 @@ class Primitives(Protocol):
 
         `batch_statistics` says that the mean and the variance came from `x`.
         """
+
+    def difference(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """a - b for contiguous tensors that are alike, and its mean square in float32 or wider."""
 
     def gate(
         self,

@@ -177,7 +177,7 @@ class Inpainting:
                     with record_function(name):
                         with self.autocast():
                             loss = term(leaf, batch.part(rows)) * share
-                        grad_y[rows] += torch.autograd.grad(loss * weight, leaf)[0]
+                        grad_y[rows].add_(torch.autograd.grad(loss * weight, leaf)[0])
                     terms[name] += loss.detach()
                     del leaf, loss  # which would keep `y` alive
         if self.discriminator is not None:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uffc_fast.ops.backends.protocol import CLIP_MARGIN, NormParams
+from uffc_fast.ops.backends.protocol import CLIP_MARGIN, Epilogue, Geometry, NormParams
 from uffc_fast.ops.backends.torch import fourier
 from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions
 from uffc_fast.ops.backends.torch.epilogue import gated, relu_backward
@@ -17,6 +17,7 @@ _HUGE = (
     1 << 27
 )  # elements of an image, from which a second gradient's memory costs more than a pass
 _PIECES = 16  # that such an image is then taken in
+_WIDENED_PIECES = 4  # of a difference on a CPU, so that no whole copy of it is float32
 
 
 def _per_image(values: Tensor) -> Tensor:
@@ -204,6 +205,20 @@ class TorchPrimitives(LibraryConvolutions):
         var = invstd.pow(-2).sub_(eps).clamp_min_(0)
         return _relu_add(out, residual, leak), mean, var
 
+    def convolve_with_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        geometry: Geometry,
+        epilogue: Epilogue,
+        gain: Tensor,
+        shift: Tensor,
+        eps: float,
+        residual: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        raw = self.convolve(x, weight, None, geometry, epilogue)
+        return raw, *self.batch_norm_relu(raw, gain, shift, eps, residual)
+
     def norm_relu(self, x: Tensor, norm: NormParams, residual: Tensor | None) -> Tensor:
         out = F.batch_norm(nchw(x), norm.mean, norm.var, norm.weight, norm.bias, eps=norm.eps)
         return _relu_add(out, residual, norm.leak)
@@ -223,6 +238,14 @@ class TorchPrimitives(LibraryConvolutions):
             nchw(behind_relu), nchw(x), norm, batch_statistics
         )
         return nhwc(grad_x), grad_weight, grad_bias
+
+    def difference(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        out, wide = a - b, accumulation_dtype(a.dtype)
+        if out.is_cuda:  # there a norm widens as it reads, with no copy
+            return out, torch.linalg.vector_norm(out, dtype=wide).square() / out.numel()
+        pieces = out.view(-1).chunk(_WIDENED_PIECES)
+        sums = [piece.to(wide, copy=True).square_().sum() for piece in pieces]
+        return out, torch.stack(sums).sum() / out.numel()
 
     def gate(
         self,
