@@ -26,7 +26,7 @@ def _normal(v: tl.tensor) -> tuple:
 
     It is within 1e-7 (Abramowitz and Stegun, 26.2.17), at half the instructions of `tl.erf`.
     """
-    density = _PEAK_DENSITY * tl.exp2(_DECAY * v * v)
+    density = tl.exp2(v * v * _DECAY) * _PEAK_DENSITY
     root = tl.rsqrt(1 + 0.2316419 * tl.abs(v))  # one instruction, where a division is several
     t = root * root
     series = 0.319381530 + t * (

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support import DEVICE, GPU, error
+from uffc_fast.kernels import batchnorm
 from uffc_fast.kernels.problem import Problem
 from uffc_fast.ops import backends
 from uffc_fast.ops.backends import counts
@@ -257,6 +258,47 @@ def test_batch_norm(backend, shape, dtype, leak):
     grad *= ((x - mean) * (var + 1e-5).rsqrt() * weight + bias).abs() > 1e-4  # clear of the kink
     for batch in (True, False):
         check(backend, "norm_relu_backward", TOLERANCE[dtype], grad, x, norm, batch)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "geometry", "dtype"),
+    [
+        ((2, 13, 11, 8, 136, 1), Geometry(), BF16),
+        ((1, 10, 14, 8, 5, 3), Geometry(stride=2), F32),
+        ((2, 7, 9, 8, 8, 3), Geometry(transposed=True), F32),
+        ((1, 12, 13, 4, 72, 7), Geometry(), F16),  # the stem
+        ((1, 4, 5, 8, 8, 7), Geometry(), F32),  # the library's product
+    ]
+    + [((4, 256, 256, 64, 128, 3), Geometry(stride=2), BF16)] * GPU,
+)
+def test_a_convolution_finds_its_norms_statistics(backend, monkeypatch, sizes, geometry, dtype):
+    monkeypatch.setattr(batchnorm, "_MOST_RUNS", 256 if GPU else 4)  # so that they merge in stages
+    x, _, weight, _ = operands(*sizes, False, dtype)
+    weight /= 8
+    shape = geometry.output_shape(x, weight)
+    far_from_zero, residual = fenced(*shape, dtype=dtype).add_(20), fenced(*shape, dtype=dtype)
+    norm = (fenced(shape[-1]), fenced(shape[-1]), 1e-5, residual)
+    kernels, epilogue = backends.primitives(x, backend), Epilogue(addend=far_from_zero)
+    raw, *results = kernels.convolve_with_norm(x, weight, geometry, epilogue, *norm)
+    assert torch.equal(raw, kernels.convolve(x, weight, None, geometry, epilogue))
+    exact = TORCH.batch_norm_relu(*map(widened, (raw, *norm)))
+    for ours, true in zip(results, exact, strict=True):
+        assert error(ours, true) <= TOLERANCE[ours.dtype]
+
+
+@only_triton
+@pytest.mark.parametrize(("shape", "dtype"), [((1, 1, 3), F32), ((2, 9, 33, 16), BF16)])
+def test_difference(backend, shape, dtype):
+    a, b = fenced(*shape, dtype=dtype), fenced(*shape, dtype=dtype)
+    check(backend, "difference", TOLERANCE[dtype], a, b)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("inputs", "outputs"), [(72, 136), (8, 1), (1, 5)])
+def test_transposed_weights_of_one_tap(backend, inputs, outputs, stride):
+    x, weight = fenced(2, 5, 7, inputs, dtype=F16), fenced(inputs, outputs, 1, 1, dtype=F16)
+    geometry = Geometry(stride=stride, zero_padded=True)
+    check(backend, "convolve", TOLERANCE[F16], x, weight.transpose(0, 1), None, geometry)
 
 
 ZERO_PADDED = Geometry(dilation=2, zero_padded=True)

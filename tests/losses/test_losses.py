@@ -9,6 +9,7 @@ import uffc_fast as uf
 from support import DEVICE, assert_all_close, error, from_hub, picture, small_model, vectors
 from uffc_fast.losses import adversarial, perceptual, pixels
 from uffc_fast.models.mae import normalise
+from uffc_fast.ops import frozen
 from uffc_fast.weights.models import discriminator_from
 from uffc_fast.weights.pretrained import RESNET, load_resnet
 
@@ -44,6 +45,10 @@ def test_frequency_and_wavelet_values():
     assert pixels.frequency(y, t) == pytest.approx(
         np.abs(np.fft.fft2((y - t).numpy(), norm="ortho")).mean()
     )
+    odd = (y - t)[..., :7, :11]
+    assert pixels.frequency(odd, 0 * odd) == pytest.approx(
+        np.abs(np.fft.fft2(odd.numpy(), norm="ortho")).mean()
+    )
     # An orthonormal transform: the three detail bands hold what the 2x2 means do not.
     detail = (y - t).square().sum() - 4 * F.avg_pool2d(y - t, 2).square().sum()
     assert pixels.wavelet(y, t) == pytest.approx((detail / (0.75 * y.numel())).sqrt())
@@ -77,7 +82,11 @@ def test_self_perceptual_leaves_its_encoder_alone():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_self_perceptual_keeps_only_sign_bits_and_is_the_references(backend):
+@pytest.mark.parametrize("long_side", [64, 6])
+def test_self_perceptual_keeps_only_sign_bits_and_is_the_references(
+    backend, monkeypatch, long_side
+):
+    monkeypatch.setattr(frozen, "_LONG_SIDE", long_side)  # at 6, every halving mends its edges
     encoder = small_model(width=8).encoder.to(DEVICE).train()
     for stage in encoder.stages:
         for statistic in (stage.norm.running_mean, stage.norm.bias.data):

@@ -7,6 +7,7 @@ import torch
 import uffc_fast as uf
 from support import FIXTURES, assert_all_close, small_model, statistics, vectors
 from uffc_fast.models.equalize import equalize
+from uffc_fast.ops.backends.cpu import CPU
 
 
 @pytest.mark.parametrize("backend", ["reference", "torch"])
@@ -76,6 +77,27 @@ def test_equalization_matches_the_known_pixels_moments():
         ours, theirs = (statistic(x[0, :, 9:], dim=(1, 2)) for x in (result, image))
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=0)
     assert torch.equal(result[1], output[1] * 0.2)
+
+
+@pytest.mark.parametrize("of_the_image", [False, True])
+def test_equalizations_gradient(of_the_image):
+    output, image = torch.rand(2, 2, 2, 4, 5, dtype=torch.float64)
+    mask = torch.rand(2, 1, 4, 5, dtype=torch.float64).round(decimals=1)
+    mask[1] = 1
+    leaves = (output.requires_grad_(), image.requires_grad_(of_the_image))
+    assert torch.autograd.gradcheck(lambda *x: equalize(*x, mask), leaves)
+
+
+def test_a_lean_generator_rebuilds_every_other_input_and_each_only_once(monkeypatch):
+    model, rebuilt, real = small_model(blocks=3).double().train(), [], CPU.norm_relu
+    image, mask = torch.rand(2, 3, 24, 40).double(), torch.zeros(2, 1, 24, 40).double()
+    expected = _pass(model, "torch", image, mask)
+    model.recompute = 1
+    monkeypatch.setattr(
+        CPU, "norm_relu", lambda *args: rebuilt.append(args[2] is not None) or real(*args)
+    )
+    torch.testing.assert_close(_pass(model, "torch", image, mask), expected, rtol=0, atol=1e-12)
+    assert sum(rebuilt) == 2  # the second block's two streams
 
 
 def test_wrong_arguments_are_named():

@@ -1,6 +1,7 @@
 """One step: its gradients, its memory settings, and numbers that are not finite."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from uffc_fast.training.optimiser import MAX_BAD_STEPS
 from uffc_fast.training.tasks import networks
 from uffc_fast.training.tasks.inpainting import Inpainting, Phase
 from uffc_fast.training.tasks.protocol import MemorySettings
+from uffc_fast.training.tasks.seeds import seeded
 from uffc_fast.training.trainer import Trainer
 
 CPU = torch.device("cpu")
@@ -93,6 +95,23 @@ def test_the_step_equals_the_plain_one(recipe, lean):
     with uf.use_backend("reference"):
         assert_all_close(terms, plain_step(plain, t, mask), 1e-6)
     assert_all_close(results(ours), results(plain), 1e-6)
+
+
+def test_a_seed_is_freed_once_it_has_been_used():
+    x, seed = torch.ones(3, requires_grad=True), torch.full((3,), 2.0)
+    alive, seen, middle = weakref.ref(seed), [], 3 * x
+    total = seeded([5 * middle], [seed])
+    del seed
+    x.register_hook(lambda _: seen.append(alive()))
+    total.backward()
+    assert x.grad.tolist() == [30] * 3 and seen == [None]
+
+
+def test_the_loss_alone_keeps_only_the_mae_layers_that_it_runs(recipe, priors):
+    alone = task_for(recipe).mae
+    assert (len(alone.layers), len(alone.decoder_layers)) == (1, 0)
+    shared = task_for(recipe | {f"model.{key}": item for key, item in priors.items()}).mae
+    assert (len(shared.layers), len(shared.decoder_layers)) == (2, 2)
 
 
 def test_a_split_batch_differs_only_through_batch_statistics(recipe):
@@ -232,6 +251,11 @@ def test_high_resolution_fits_a_small_card_unsplit(preset, size, batch, precisio
         unsplit[-1], size, batch
     )
     assert plan.total <= 7.75 / 8 * gib * memory.GIB
+
+
+def test_1024_px_x_4_runs_no_block_again_in_8_gib():
+    config = resolve.from_scratch({"preset": "uffc", "size": 1024, "batch": 4})
+    assert memory.Planner(config, "bfloat16").fit(8 * memory.GIB).settings.recompute == 1
 
 
 def test_what_cannot_fit_is_refused_with_a_size_that_would():
