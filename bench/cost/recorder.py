@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import uffc_fast as uf
 from bench.cost.aten import launches_of
@@ -123,12 +123,20 @@ def _address(tensor: Tensor, extension: _Extension) -> int:
     return 0
 
 
+def _unrecorded(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(*args: object) -> Tensor:
+        with _disable_current_modes():
+            return function(*args)
+
+    return call
+
+
 @contextlib.contextmanager
 def _kernels_noted(recorder: Recorder) -> Iterator[None]:
     import triton
     from triton.runtime.interpreter import InterpretedFunction
 
-    from uffc_fast.kernels import stem
+    from uffc_fast.kernels import stem, tables
     from uffc_fast.kernels.extension import ExtensionProducts
     from uffc_fast.kernels.products import TritonProducts
 
@@ -151,6 +159,9 @@ def _kernels_noted(recorder: Recorder) -> Iterator[None]:
             patches.append(mock.patch.object(owner, name, counted))
     counted = recorder.multiplying("gather_product", stem.stem_product)
     patches.append(mock.patch.object(stem, "stem_product", counted))
+    for name in ("for_rows", "for_columns"):  # made once for a size, so in no step but the first
+        unseen = _unrecorded(getattr(tables, name))
+        patches.append(mock.patch.object(tables, name, unseen))
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)

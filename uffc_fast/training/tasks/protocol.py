@@ -28,7 +28,8 @@ class MemorySettings(NamedTuple):
 
     def describe(self) -> str:
         """In words, for a message."""
-        text = f"{self.recompute} parts recomputed, loss networks on {self.chunk} at a time"
+        parts = "1 part" if self.recompute == 1 else f"{self.recompute} parts"
+        text = f"{parts} recomputed, loss networks on {self.chunk} at a time"
         if self.splits > 1:
             text += f", and the batch split in {self.splits}, which changes BatchNorm's statistics"
         return text
