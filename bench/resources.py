@@ -23,7 +23,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 import triton
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
@@ -248,7 +248,7 @@ def triton_usage(architecture: int, all_types: bool) -> Iterator[Usage]:
                         _dilated_convolution(dtype)
     for kernel in compiled.values():
         ((_, registers, stack, _),) = _listing(kernel.asm["cubin"])
-        kind = next(iter(kernel.src.signature.values())).strip("*")
+        kind = tree_leaves(list(kernel.src.signature.values()))[0].strip("*")
         yield Usage(
             name=f"{kernel.name} {kind}",
             registers=registers,

@@ -49,7 +49,7 @@ def test_every_triton_kernel_suits_the_card(resources, architecture):
     half = "bf16" if architecture >= 80 else "fp16"
     for name in ("to_planes", "_backward", "_epilogue", "_reflect", "_from_image"):
         assert f" {name} {half}" in result.stdout
-    for name in ("_gather_product", "_weight_product"):
+    for name in ("_gather_product", "_weight_product", "_linear_product"):
         assert (f" {name} {half}" in result.stdout) == (architecture >= 80)
 
 

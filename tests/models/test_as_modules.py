@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import uffc_fast as uf
 from support import assert_all_close, error, picture, small_model
@@ -61,6 +62,56 @@ def test_every_layers_hooks_see_what_the_references_see(model):
     assert_all_close(ours, one_pass(model, "reference"), 1e-3)
     assert len(seen["torch"]) == 2 * len(layers(model))
     assert_all_close(seen["torch"], seen["reference"], 1e-4)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, local, global_):
+        return checkpoint(self.block, local, global_, use_reentrant=True)
+
+
+@pytest.mark.parametrize("recompute", [0, 1])
+@pytest.mark.parametrize("change", ["wrapper", "hook", "layer", "encoder"])
+def test_a_changed_part_is_called_as_usual_when_memory_is_short(change, recompute):
+    model, seen = small_model(blocks=3).train(), []
+    expected = one_pass(model, "torch")
+    if change == "wrapper":
+        model.blocks[1] = Checkpointed(model.blocks[1])
+    elif change == "hook":
+        model.blocks[0].register_forward_hook(lambda _, __, out: seen.append(out[0].mean()))
+    elif change == "layer":
+        layer = model.blocks[2].first
+        layer.forward = lambda local, global_, real=layer.forward: real(local, global_)
+    else:
+        real = model.encoder.forward
+        model.encoder.forward = lambda image, mask: real(image, mask)  # noqa: PLW0108
+    model.recompute = recompute
+    assert_all_close(one_pass(model, "torch"), expected, 1e-5)
+    assert len(seen) == (change == "hook")
+
+
+@pytest.mark.parametrize("recompute", [1, 5])
+def test_a_recomputed_graph_can_be_retained(recompute):
+    model = small_model(blocks=3).train()
+    model.recompute = recompute
+    loss = model(torch.rand(2, 3, 32, 32), torch.zeros(2, 1, 32, 32)).square().sum()
+    before = copy.deepcopy(model.state_dict())
+    first, second = (
+        torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for _ in range(2)
+    )
+    torch.testing.assert_close((first, before), (second, model.state_dict()), rtol=0, atol=0)
+
+
+def test_a_model_that_recomputes_can_be_compiled():
+    eager, compiled = (small_model().train() for _ in range(2))
+    compiled.recompute = 3
+    torch.compiler.reset()
+    compiled.compile(backend="aot_eager")
+    assert_all_close(one_pass(compiled, "torch"), one_pass(eager, "torch"), 1e-3)
+    torch.testing.assert_close(compiled.state_dict(), eager.state_dict())
 
 
 @pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])

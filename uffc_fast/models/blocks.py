@@ -102,10 +102,20 @@ class FourierBlock(nn.Module):
         For that, a block that was given tensors returns `Activation`s, and the next one tensors.
         """
         inputs = [x if isinstance(x, Activation) else Activation(x) for x in (local, global_)]
-        outputs = self.second(*self.first(*inputs, lean=lean), *inputs, lean=lean)
+        if lean:
+            outputs = self.second(*self.first(*inputs, lean=True), *inputs, lean=True)
+        else:
+            outputs = self.second(*self.first(*inputs), *inputs)
         if lean and isinstance(local, Tensor):
             return outputs
         return tuple(output.value for output in outputs)
+
+
+def can_be_lean(block: nn.Module) -> bool:
+    """Whether `block` is a `FourierBlock` whose `lean` way no hook or wrapper would see."""
+    if not (isinstance(block, FourierBlock) and is_unmodified(block, FourierBlock)):
+        return False
+    return all(is_unmodified(layer, FourierLayer) for layer in (block.first, block.second))
 
 
 class SpatialBlock(nn.Module):

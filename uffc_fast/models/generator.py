@@ -1,5 +1,6 @@
 """LaMa's generator, with the unit of one's choice."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from uffc_fast import ops
 from uffc_fast.errors import InputError
-from uffc_fast.models.blocks import FourierBlock, SpatialBlock, streams
+from uffc_fast.models.blocks import FourierBlock, SpatialBlock, can_be_lean, streams
 from uffc_fast.models.config import STRIDE, ModelConfig
 from uffc_fast.models.equalize import equalize
 from uffc_fast.models.layers import ConvNormRelu, ReflectConv2d, Upsample
@@ -18,7 +19,7 @@ from uffc_fast.models.mae import Mae
 from uffc_fast.models.padding import known_equal
 from uffc_fast.models.priors import FrozenMae, Priors
 from uffc_fast.ops import Activation
-from uffc_fast.ops.dispatch import is_unmodified
+from uffc_fast.ops.dispatch import is_unmodified, uses_reference
 
 Result = TypeVar("Result")
 
@@ -118,7 +119,9 @@ class Generator(nn.Module):
         """The bottleneck, and the prior feature that belongs to it."""
         if self.priors is None or features is None:
             # If it alone runs again, it has the memory that the blocks have freed by then.
-            _, bottleneck = self.encoder(image, mask, roomy=self.recompute == 1)
+            roomy = self.recompute == 1 and is_unmodified(self.encoder, Encoder)
+            encode = functools.partial(self.encoder, roomy=True) if roomy else self.encoder
+            _, bottleneck = encode(image, mask)
             return bottleneck, None
         _, _, height, width = image.shape
         priors = self.priors(features, height, width)
@@ -148,8 +151,9 @@ class Generator(nn.Module):
             part.contiguous(memory_format=torch.channels_last)
             for part in x.split(streams(self.config), dim=1)
         ]
+        lean = self.recompute > 0 and not uses_reference() and all(map(can_be_lean, self.blocks))
         for rank, block in enumerate(self.blocks, start=1):
-            if 0 < self.recompute <= rank and isinstance(block, FourierBlock):
+            if lean and rank >= self.recompute:
                 parts = block(*parts, lean=True)
             else:
                 parts = self._run(rank, block, *parts)
