@@ -71,14 +71,22 @@ class _Transform(NamedTuple):
 
     def _launch(self, kernel: Kernel, tiling: _Tiling, **arguments: object) -> None:
         programs, blocks, down, across = tiling
-        arguments |= {"num_warps": 4, "num_stages": 2} if self.by_tables else {"num_warps": 8}
+        if self.by_tables:  # its loops have at most four steps
+            arguments["num_stages"] = 2
         kernel[self.batch * programs, blocks](**arguments, C=self.channels, BP=down, BC=across)
 
     def over_image(self, kernel: Kernel, between: _Between, **arguments: object) -> None:
         device, length = between.planes.device, self.height * self.width // self.lines
         table = tables.for_rows(self.width, self.inverse, device) if self.by_tables else None
         arguments |= between._asdict()
-        self._launch(kernel, self._image_tiling, table=table, length=length, **arguments)
+        self._launch(
+            kernel,
+            self._image_tiling,
+            table=table,
+            length=length,
+            num_warps=4 if self.by_tables else 8,
+            **arguments,
+        )
 
     def over_spectrum(
         self, kernel: Kernel, between: _Between, scale: float, **arguments: object
@@ -89,7 +97,9 @@ class _Transform(NamedTuple):
             table = tables.for_columns(self.height, self.inverse, between.planes.device)
             tiling = self._tiling(self.width // 2 + 1, self.bins, _IMAGE_CHANNELS)
         sizes = {"height": self.height, "width": self.width, "scale": self.normalised(scale)}
-        self._launch(kernel, tiling, table=table, **between._asdict(), **sizes, **arguments)
+        self._launch(
+            kernel, tiling, table=table, **between._asdict(), **sizes, num_warps=8, **arguments
+        )
 
     def normalised(self, scale: float) -> float:
         return scale / math.sqrt(self.height * self.width)

@@ -325,6 +325,8 @@ class TritonProducts:
             "HALF_SUMS": problem.half_sums,
             **arguments(epilogue),
         }
+        if keywords["OUTPUTS_LAST"]:  # left to itself, ptxas spills to stay at 96
+            keywords["maxnreg"] = 255
 
         def launch(tiles: Tiles, count: int) -> None:
             _gather_product[(count,)](
