@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -88,6 +89,7 @@ def _extend(
     width: int,
     roll: int,
     N: tl.constexpr,
+    EXTENDED_PITCH: tl.constexpr,
     PITCH: tl.constexpr,
     PAD: tl.constexpr,
     BP: tl.constexpr,
@@ -113,7 +115,7 @@ def _extend(
             at = ((image * height + r) * width + c)[:, None] * N + n[None, :]
             v += tl.load(grad + at, inside & ((r | c) >= 0)[:, None], other=0.0).to(tl.float32)
         if extended is not None:
-            to = (image * area + e)[:, None] * N + n[None, :]
+            to = (image * area + e)[:, None] * EXTENDED_PITCH + n[None, :]
             tl.store(extended + to, v.to(extended.dtype.element_ty), inside)
         total += v
 
@@ -131,14 +133,21 @@ def _extend(
 
 
 def extend(
-    grad: Tensor, weight: Tensor, position: Tensor | None, problem: Problem
+    grads: Sequence[Tensor], weight: Tensor, position: Tensor | None, problem: Problem
 ) -> tuple[Tensor, MapSums | None]:
-    """The extended gradient (see `indexing`) and, given a position map, its partial sums."""
+    """The extended gradient (see `indexing`) and, given a position map, its partial sums.
+
+    `grads` are the gradient's channels in parts. There is only one with a map, or with no padding.
+    """
     if not problem.pad:
+        (grad,) = grads
         return grad, None if position is None else map_sums(grad, weight, position, problem)
     height, width = problem.height + 2 * problem.pad, problem.width + 2 * problem.pad
-    extended = grad.new_empty(problem.batch, height, width, len(weight))
-    return extended, _launch_extend(grad, extended, weight, position, problem)
+    extended = grads[0].new_empty(problem.batch, height, width, len(weight))
+    shares = extended.split([grad.shape[-1] for grad in grads], dim=-1)
+    for grad, share in zip(grads, shares, strict=True):
+        sums = _launch_extend(grad, share, weight, position, problem)
+    return extended, sums
 
 
 def map_sums(grad: Tensor, weight: Tensor, position: Tensor, problem: Problem) -> MapSums | None:
@@ -149,7 +158,7 @@ def map_sums(grad: Tensor, weight: Tensor, position: Tensor, problem: Problem) -
 def _launch_extend(
     grad: Tensor, extended: Tensor | None, weight: Tensor, position: Tensor | None, problem: Problem
 ) -> MapSums | None:
-    outputs, taps, pitch = weight.shape
+    outputs, (all_outputs, taps, pitch) = grad.shape[-1], weight.shape
     height, width = problem.height + 2 * problem.pad, problem.width + 2 * problem.pad
     images = 1 if position is None else problem.batch  # that one program goes through
     channels = tile(outputs, 64)
@@ -173,6 +182,7 @@ def _launch_extend(
         width=problem.width,
         roll=problem.roll,
         N=outputs,
+        EXTENDED_PITCH=all_outputs,
         PITCH=pitch,
         PAD=problem.pad,
         BP=_POSITIONS,

@@ -138,6 +138,17 @@ def test_convolution(backend, case):
         assert all(map(torch.equal, grads[:2], kernels.convolve_backward(*args)[:2]))
 
 
+@pytest.mark.parametrize("widths", [[8, 24], [3, 4]])
+def test_a_gradient_in_two_parts_is_not_joined(backend, monkeypatch, widths):
+    x, grad, weight, _ = operands(2, 5, 4, 8, sum(widths), 3, False, F16)
+    first, more = (fenced(*part.shape, dtype=F16).copy_(part) for part in grad.split(widths, -1))
+    exact = TORCH.convolve_backward(*map(widened, (grad, x, weight)), None, Geometry())
+    monkeypatch.setattr(torch, "cat", None)
+    kernels = backends.primitives(x, backend)
+    ours = kernels.convolve_backward(first, x, weight, None, Geometry(), more=more)
+    assert max(error(ours.x, exact.x), error(ours.weight, exact.weight)) <= TOLERANCE[F16]
+
+
 @only_triton
 @pytest.mark.parametrize(
     ("size", "outputs", "dtype"),

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from uffc_fast.ops import backends
 from uffc_fast.ops.dispatch import Context, first_order, uses_reference
-from uffc_fast.ops.tensors import nhwc, upcast
+from uffc_fast.ops.tensors import nhwc, scaled, upcast
 
 
 def slope(difference: Tensor, grad: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ class _Distance(torch.autograd.Function):
     @first_order
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
         (difference,) = ctx.saved_tensors
-        return difference * slope(difference, grad), None
+        return scaled(difference, slope(difference, grad)), None
 
 
 class _MeanSquare(torch.autograd.Function):

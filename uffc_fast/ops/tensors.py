@@ -42,6 +42,17 @@ def upcast(x: Tensor) -> Tensor:
     return x.to(accumulation_dtype(x.dtype))
 
 
+def scaled(x: Tensor, factor: Tensor, addend: Tensor | None = None) -> Tensor:
+    """addend + x times the number `factor`, in the type of `x`.
+
+    A card would first round a number to that type, and in float16 a small one loses its digits.
+    """
+    factor, out = factor.view(1) if x.is_cuda else factor, torch.empty_like(x)
+    if addend is None:
+        return torch.mul(x, factor, out=out)
+    return torch.addcmul(addend, x, factor, out=out)
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The type that a stock convolution of `x` would run in, given autocast's state."""
     if x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):

@@ -349,12 +349,13 @@ class KernelPrimitives:
         bearable = x.dtype == torch.bfloat16 and _WINOGRAD.has_gradients(geometry)
         if bearable and self._takes_winograd(x, weight, geometry):
             return _WINOGRAD.convolve_backward(grad, *arguments, more)
-        grad = joined(grad, more)
         if (problem := self._problem(x, weight, geometry, backward=True)) is None:
-            return _CUDNN.convolve_backward(grad, *arguments)
+            return _CUDNN.convolve_backward(grad, *arguments, more)
+        stays_apart = position is None and problem.pad > 0
+        parts = [grad, more] if more is not None and stays_apart else [joined(grad, more)]
         taps = by_taps(weight)
         position = None if position is None else position.contiguous()
-        extended, map_sums = operands.extend(grad, taps, position, problem)
+        extended, map_sums = operands.extend(parts, taps, position, problem)
         grad_x = None
         if input_grad:
             packed = operands.pack(taps, like=x, adjoint=True, tf32=problem.tf32)
@@ -364,9 +365,10 @@ class KernelPrimitives:
         del extended
         if not weight_grad:
             return ConvolutionGrads(grad_x)
-        partials = self._products.weight_product(grad, x, problem)
         grad_taps = torch.empty_like(taps)
-        grad_position = operands.finish(partials, map_sums, position, problem, grad_taps)
+        for part, rows in zip(parts, grad_taps.split([p.shape[-1] for p in parts]), strict=True):
+            partials = self._products.weight_product(part, x, problem)
+            grad_position = operands.finish(partials, map_sums, position, problem, rows)
         return ConvolutionGrads(grad_x, from_taps(grad_taps), grad_position)
 
     @_on_its_device

@@ -11,7 +11,7 @@ from uffc_fast.ops.backends.protocol import CLIP_MARGIN, Epilogue, Geometry, Nor
 from uffc_fast.ops.backends.torch import fourier
 from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions
 from uffc_fast.ops.backends.torch.epilogue import gated, relu_backward
-from uffc_fast.ops.tensors import accumulation_dtype, nchw, nhwc, upcast
+from uffc_fast.ops.tensors import accumulation_dtype, nchw, nhwc, scaled, upcast
 
 _HUGE = (
     1 << 27
@@ -254,8 +254,8 @@ class TorchPrimitives(LibraryConvolutions):
         factor: Tensor | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
-        if addend is not None:
-            grad = addend + grad if factor is None else torch.addcmul(addend, grad, factor)
-        elif factor is not None:
-            grad = grad * factor
+        if factor is not None:
+            grad = scaled(grad, factor, addend)
+        elif addend is not None:
+            grad = grad + addend
         return gated(grad, signs)
