@@ -12,6 +12,7 @@ from uffc_fast.ops.backends import auto, availability, trial
 from uffc_fast.ops.backends.call import Call
 from uffc_fast.ops.backends.protocol import Epilogue, Geometry
 from uffc_fast.ops.backends.torch import TORCH
+from uffc_fast.ops.backends.torch.epilogue import pack_signs
 from uffc_fast.ops.backends.verdicts import Verdicts
 from uffc_fast.training.memory.tally import Tally
 
@@ -213,6 +214,30 @@ def test_the_real_kernels_pass_their_trials(candidates, tmp_path, monkeypatch):
         model(image, image[:, :1].round()).square().sum().backward()
     assert len(verdicts.known) > (20 if "triton" in candidates else 10)
     assert not [kind for kind, (_, why) in verdicts.known.items() if not why.endswith(" us")]
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_half_precision_calls_have_one_favourite_and_pass_their_trials(candidates, monkeypatch):
+    if availability.capability(DEVICE) < 80:
+        pytest.skip("there the products are the library's")
+    monkeypatch.setattr(trial, "device_seconds", lambda *_: 1)
+    x, other = torch.randn(2, 2, 5, 6, 16, device=DEVICE).bfloat16()
+    tokens, dense = x.view(-1, 16), torch.randn(16, 16, device=DEVICE).bfloat16() / 4
+    gain, signs = torch.rand(16, device=DEVICE), pack_signs(other.relu())
+    pointwise = (dense[..., None, None], Geometry(), Epilogue())
+    calls = [  # each with how many kernels are tried
+        (Call.of("spectrum_and_range", x, x.dtype, 1.0), 2),
+        (Call.of("linear", tokens, dense, dense[0], tokens), 2),
+        (Call.of("linear_gelu", tokens, dense, dense[0], True), 2),
+        (Call.of("linear_backward", tokens, dense.repeat(2, 1), tokens, [tokens]), 2),
+        (Call.of("convolve_with_norm", x, *pointwise, gain, gain, 1e-5, other), 3),
+        (Call.of("difference", x, other), 1),
+        (Call.of("gate", x, signs, gain[0], other), 1),
+    ]
+    for call, count in calls:
+        kernels = {name: c for name, c in candidates.items() if c.has_kernel(call)}
+        assert len(kernels) == count and sum(c.is_favourite(call) for c in kernels.values()) == 1
+        assert not trial.trial(call, kernels).faults, call.name
 
 
 @pytest.mark.parametrize("spoilt", [False, True])
