@@ -35,6 +35,8 @@ _TESTS = {
     "primitives": _PRIMITIVES,
     "composed": "tests/kernels/test_composed.py",
     "winograd": "tests/kernels/test_winograd.py",
+    "tables": "tests/kernels/test_tables.py",
+    "linear": "tests/ops/test_linear.py",
     "inference": "tests/ops/test_inference.py",
     "guard": "tests/inference/test_guard.py",
     "auto": "tests/ops/test_auto.py",

@@ -32,7 +32,7 @@ from uffc_fast.kernels import tables, winograd
 from uffc_fast.kernels.problem import TILINGS
 from uffc_fast.models.units import FourierUnit
 from uffc_fast.ops import backends
-from uffc_fast.ops.backends import availability, counts
+from uffc_fast.ops.backends import availability, counts, variant
 from uffc_fast.ops.backends import kernels as kernel_primitives
 from uffc_fast.ops.backends.protocol import Epilogue, Geometry
 from uffc_fast.ops.constants import constant
@@ -192,7 +192,7 @@ def _everything(dtype: torch.dtype, batch: int = 1, height: int = 32, width: int
         tiled.linear_backward(tokens, dense.repeat(3, 1), None, more=[tokens, tokens])
     picture, stem = x[..., :4].contiguous(), torch.zeros(64, 4, 7, 7, dtype=dtype)
     kernels.convolve_with_signs(picture, stem, Geometry(), Epilogue(bias[:64], relu=True))
-    half_sums = kernel_primitives.KernelPrimitives(None, capability, kernel_primitives.HALF_SUMS)
+    half_sums = kernel_primitives.KernelPrimitives(None, capability, variant.HALF_SUMS)
     half_sums.convolve(x.half(), weight.half(), None, Geometry())
     _with_norms(x, picture, stem)
     kernels.convolve(x, weight[:, :, :1, :1].contiguous().transpose(0, 1), None, Geometry())
@@ -240,7 +240,7 @@ def triton_usage(architecture: int, all_types: bool) -> Iterator[Usage]:
         if len(compiled) != first:
             raise SystemExit("a new image size compiled a kernel")
         for dtype, tf32 in [(torch.float16, False), (torch.float32, False), (torch.float32, True)]:
-            with mock.patch.object(kernel_primitives, "allows_tf32", return_value=tf32):
+            with mock.patch.object(variant, "allows_tf32", return_value=tf32):
                 if all_types:
                     _everything(dtype)
                 elif architecture in (86, 90):  # the least shared memory; other instructions

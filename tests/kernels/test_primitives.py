@@ -10,7 +10,7 @@ from support import DEVICE, GPU, error
 from uffc_fast.kernels import batchnorm
 from uffc_fast.kernels.problem import Problem
 from uffc_fast.ops import backends
-from uffc_fast.ops.backends import counts
+from uffc_fast.ops.backends import counts, variant
 from uffc_fast.ops.backends import kernels as kernel_primitives
 from uffc_fast.ops.backends.protocol import PLAIN, Epilogue, Geometry, NormParams
 from uffc_fast.ops.backends.torch import TORCH, padding
@@ -185,7 +185,7 @@ def test_linear_layers(backend, tokens, inputs, outputs, dtype):
 
 def test_tf32_rounds_to_nearest(backend, monkeypatch):
     """Truncation would shrink a product of positive numbers by 7e-4."""
-    monkeypatch.setattr(kernel_primitives, "allows_tf32", lambda _: True)
+    monkeypatch.setattr(variant, "allows_tf32", lambda _: True)
     x, grad, weight, position = (t.abs_() for t in operands(2, 6, 5, 12, 12, 3, True, F32))
     out = check(backend, "convolve", 1.5e-4, x, weight, position, DILATED, PLAIN)
     check(backend, "convolve_backward", 1.5e-4, grad, x, weight, position, DILATED, PLAIN, True)
@@ -196,7 +196,7 @@ def test_tf32_rounds_to_nearest(backend, monkeypatch):
 @only_triton
 def test_sums_in_float16_are_flushed_often_enough(backend):
     x, _, weight, _ = operands(1, 4, 4, 192, 16, 3, False, F16)
-    half_sums = kernel_primitives.KernelPrimitives(None, 86, kernel_primitives.HALF_SUMS)
+    half_sums = kernel_primitives.KernelPrimitives(None, 86, variant.HALF_SUMS)
     exact = TORCH.convolve(*map(widened, (x, weight)), None, Geometry())
     ours = half_sums.convolve(x, weight, None, Geometry())
     assert not torch.equal(

@@ -8,7 +8,7 @@ from support import DEVICE, GPU, error
 from tests.kernels.test_primitives import BF16, DILATED, F16, fenced, widened
 from uffc_fast.kernels import toom_cook
 from uffc_fast.kernels.winograd import MOST_CHANNELS, TritonTransforms
-from uffc_fast.ops.backends import availability, counts
+from uffc_fast.ops.backends import availability, counts, variant
 from uffc_fast.ops.backends import kernels as kernel_primitives
 from uffc_fast.ops.backends.call import Call
 from uffc_fast.ops.backends.protocol import PLAIN, Epilogue, Geometry
@@ -21,8 +21,8 @@ only_triton = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 @pytest.fixture
 def kernels(backend, monkeypatch):
     """Triton's primitives, made to take Winograd's way at any size, a few tiles at a time."""
-    monkeypatch.setattr(kernel_primitives, "_LEAST_CHANNELS", 1)
-    monkeypatch.setattr(kernel_primitives, "_LEAST_POSITIONS", 1)
+    monkeypatch.setattr(variant, "_LEAST_CHANNELS", 1)
+    monkeypatch.setattr(variant, "_LEAST_POSITIONS", 1)
     monkeypatch.setattr(TritonTransforms, "forward_run", 500 if GPU else 3)
     found = availability.candidates(DEVICE)["triton-winograd"]
     monkeypatch.setattr(found._products, "gather_product", None)  # so that it cannot stand in
@@ -173,7 +173,7 @@ def test_a_faint_filter_keeps_its_digits(kernels):
 
 @only_triton
 def test_once_chosen_it_also_takes_an_image_too_small_to_be_tried(kernels, monkeypatch):
-    monkeypatch.setattr(kernel_primitives, "_LEAST_POSITIONS", 17)
+    monkeypatch.setattr(variant, "_LEAST_POSITIONS", 17)
     x, _, weight, _ = operands(1, 4, 4, 8, 8, False)
     assert not kernels.has_kernel(Call.of("convolve", x, weight, None, Geometry()))
     assert_as_good_as_stock(kernels, "convolve", x, weight, None, Geometry())
