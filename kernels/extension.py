@@ -69,7 +69,9 @@ class ExtensionProducts:
         weight: Tensor | None = None,
         signs: Tensor | None = None,
         adjoint: bool = False,
+        runs: Tensor | None = None,
     ) -> Tensor:
+        assert runs is None
         outputs, _, inputs = packed.shape
         out = x.new_empty(problem.batch, problem.height, problem.width, outputs)
         # Named, so that the copies live until the launch.

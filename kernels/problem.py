@@ -131,6 +131,7 @@ class Products(Protocol):
         weight: Tensor | None = None,
         signs: Tensor | None = None,
         adjoint: bool = False,
+        runs: Tensor | None = None,
     ) -> Tensor:
         """out[p, n] = sum over taps t and channels k of x[source(p, t), k] * packed[n, t, k].
 
@@ -142,6 +143,7 @@ class Products(Protocol):
             epilogue: what is done to the sum.
             signs: filled with the result's sign bits.
             adjoint: whether this is the input's gradient.
+            runs: filled with the result's moments. Only Triton's take them, from `runs_for`.
         """
 
     def weight_product(self, grad: Tensor, x: Tensor, problem: Problem) -> Tensor:

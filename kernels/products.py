@@ -126,15 +126,11 @@ def _gather_product(
         c = tl.where(tap % 3 == 0, left, tl.where(tap % 3 == 1, middle, right))
         rows = x + ((first_row + r) * (width + MARGIN) + c).to(tl.int64)[:, None] * K + k[None, :]
         if OUTPUTS_LAST:
-            columns, wanted = (
-                packed + k[:, None] * N + n[None, :],
-                (k < K)[:, None] & (n < N)[None, :],
-            )
+            columns = packed + k[:, None] * N + n[None, :]
+            wanted = (k < K)[:, None] & (n < N)[None, :]
         else:
-            columns, wanted = (
-                packed + (safe_n[None, :] * TAPS + tap) * K + k[:, None],
-                (k < K)[:, None],
-            )
+            columns = packed + (safe_n[None, :] * TAPS + tap) * K + k[:, None]
+            wanted = (k < K)[:, None]
         if ADJOINT or (ZERO_PADDED or TRANSPOSED):
             a = tl.load(rows, ((r | c) >= 0)[:, None] & (k < K)[None, :], other=0.0)
         else:
@@ -302,10 +298,7 @@ class TritonProducts:
         adjoint: bool = False,
         runs: Tensor | None = None,
     ) -> Tensor:
-        """It also fills any `runs`, which are from `runs_for`, with the result's moments.
-
-        With one tap, `packed` may be the transpose of contiguous weights.
-        """
+        """With one tap, `packed` may be the transpose of contiguous weights."""
         outputs, _, inputs = packed.shape
         out = x.new_empty(*problem.output_shape, outputs)
         keywords = {

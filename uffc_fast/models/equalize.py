@@ -29,7 +29,7 @@ def _matched(x: Tensor, weights: Tensor, image: Tensor) -> tuple[Tensor, Tensor,
 
 
 class _Matched(torch.autograd.Function):
-    """It keeps no image but `x`, and its backward pass moves half of what autograd's does."""
+    """It keeps no image but `x`, and its gradient takes fewer passes than autograd's."""
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, weights: Tensor, image: Tensor) -> Tensor:

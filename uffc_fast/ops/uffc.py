@@ -201,9 +201,8 @@ def unbiased_unit(
         out = reference.unbiased_unit(x, weights, clip)
         return x + out if residual else out
     if 0 < clip < 1:  # only while it is eased in, so the primitives need not know
-        out = reference.adaclip(upcast(unbiased_unit(x, weights, 0, origin=origin)), x, clip).to(
-            x.dtype
-        )
+        unclipped = upcast(unbiased_unit(x, weights, 0, origin=origin))
+        out = reference.adaclip(unclipped, x, clip).to(x.dtype)
         return x + out if residual else out
     clip = bool(clip)
     if weights.skip_logit is None:  # a skip whose share is 0

@@ -138,12 +138,13 @@ class KernelPrimitives(Variant):
         geometry: Geometry,
         epilogue: Epilogue,
         signs: Tensor | None,
+        runs: Tensor | None = None,
     ) -> Tensor:
         if self._takes_winograd(x, weight, geometry):
             return _WINOGRAD.convolve(x, weight, position, geometry, epilogue, signs)
         if self._takes_stem(x, weight, geometry):
             packed = derived(weight, x.dtype, lambda: stem.pack(weight, like=x))
-            return stem.stem_product(x, packed, epilogue, signs)
+            return stem.stem_product(x, packed, epilogue, signs, runs)
         if (problem := self._problem(x, weight, geometry)) is None:
             out = _CUDNN.convolve(x, weight, position, geometry)
             return apply_(out, epilogue) if signs is None else apply(out, epilogue, out, signs)
@@ -152,7 +153,9 @@ class KernelPrimitives(Variant):
         else:
             packed = _packed(weight, x, problem)
         if position is None:
-            return self._products.gather_product(x, packed, problem, epilogue, signs=signs)
+            return self._products.gather_product(
+                x, packed, problem, epilogue, signs=signs, runs=runs
+            )
         return self._products.gather_product(
             x, packed, problem, epilogue, position=position.contiguous(), weight=by_taps(weight)
         )
@@ -265,28 +268,22 @@ class KernelPrimitives(Variant):
         eps: float,
         residual: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        raw, runs = self._with_runs(x, weight, geometry, epilogue)
+        runs = self._room_for_moments(x, weight, geometry)
+        raw = self._convolve(x, weight, None, geometry, epilogue, signs=None, runs=runs)
         mean, var = batchnorm.moments(raw) if runs is None else batchnorm.merged(runs)
         norm = NormParams(gain, shift, mean, var, eps)
         return raw, batchnorm.forward(raw, norm, residual), mean, var
 
-    def _with_runs(
-        self, x: Tensor, weight: Tensor, geometry: Geometry, epilogue: Epilogue
-    ) -> tuple[Tensor, Tensor | None]:
-        """`convolve`, and the moments of its tiles if its kernel can note them."""
+    def _room_for_moments(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
+        """The `runs` for `_convolve`; None if the kernel that it takes cannot note them."""
         if self._takes_stem(x, weight, geometry):
-            runs = stem.runs_for(x, len(weight))
-            return stem.stem_product(x, stem.pack(weight, like=x), epilogue, runs=runs), runs
-        products, problem = self._products, self._problem(x, weight, geometry)
-        if (
-            problem is None
-            or not isinstance(products, TritonProducts)
-            or self._takes_winograd(x, weight, geometry)
+            return stem.runs_for(x, len(weight))
+        if self._takes_winograd(x, weight, geometry) or not isinstance(
+            self._products, TritonProducts
         ):
-            return self.convolve(x, weight, None, geometry, epilogue), None
-        packed = _packed(weight, x, problem)
-        runs = products.runs_for(x, problem, len(packed))
-        return products.gather_product(x, packed, problem, epilogue, runs=runs), runs
+            return None
+        problem = self._problem(x, weight, geometry)
+        return problem and self._products.runs_for(x, problem, weight.shape[problem.transposed])
 
     @_on_its_device
     def gate(

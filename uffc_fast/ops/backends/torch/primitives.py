@@ -13,9 +13,7 @@ from uffc_fast.ops.backends.torch.convolution import LibraryConvolutions
 from uffc_fast.ops.backends.torch.epilogue import gated, relu_backward
 from uffc_fast.ops.tensors import accumulation_dtype, nchw, nhwc, scaled, upcast
 
-_HUGE = (
-    1 << 27
-)  # elements of an image, from which a second gradient's memory costs more than a pass
+_HUGE = 1 << 27  # elements, from which a second gradient's memory costs more than a pass
 _PIECES = 16  # that such an image is then taken in
 _WIDENED_PIECES = 4  # of a difference on a CPU, so that no whole copy of it is float32
 
